@@ -7,7 +7,7 @@ hidden, against the same model solved term by term to 1e-8.
 
 import numpy as np
 
-from tests.solver.reference import entangled, fit_box, reference
+from tests.numerics.solver.reference import entangled, fit_box, reference
 
 SMALL = {
     "decay": lambda t, x, xp: t[0] * xp.exp(-3 * t[1] * x),

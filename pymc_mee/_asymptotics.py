@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import pymc as pm
 import xarray as xr
 
-from pymc_mee._arguments import RandomSeed, random_generator
 from pymc_mee._fit import fit
-from pymc_mee._inference.asymptotics import growing_fits
-from pymc_mee._result import Fit
+from pymc_mee._results.fit import Fit
+from pymc_mee._results.sensitivity.asymptotics import growing_fits
+from pymc_mee._utils.arguments import RandomSeed, random_generator
 
 
 def asymptotics(

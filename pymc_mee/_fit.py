@@ -5,17 +5,17 @@ from concurrent.futures import Executor
 import pymc as pm
 import xarray as xr
 
-from pymc_mee._arguments import (
+from pymc_mee._fitting.solve_model import solve_model
+from pymc_mee._model.read import read_model, resolve_model
+from pymc_mee._results.export.saved import read_start
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.arguments import (
     RandomSeed,
     check_count,
     check_executor,
     check_share,
     random_generator,
 )
-from pymc_mee._estimation.estimate import estimate
-from pymc_mee._estimation.saved import read_start
-from pymc_mee._reader.read import read_model, resolve_model
-from pymc_mee._result import Fit
 
 
 def fit(
@@ -83,7 +83,7 @@ def fit(
     description = read_model(resolve_model(model))
     earlier = start._estimation if isinstance(start, Fit) else start
     resumed = None if earlier is None else read_start(earlier, description)
-    estimation = estimate(
+    estimation = solve_model(
         description,
         entropy_weight=entropy_weight,
         tol=tol,

@@ -13,8 +13,8 @@ from pymc_mee._bayes.reflection import Reflector
 from pymc_mee._bayes.region import Region, moving_bounds
 from pymc_mee._bayes.space import Space
 from pymc_mee._distributions.points import PointsRV
-from pymc_mee._errors import InfeasibleError, ModelError
-from pymc_mee._inputs.graphs import random_sources
+from pymc_mee._graphs.traversal import random_sources
+from pymc_mee._utils.errors import InfeasibleError, ModelError
 
 _INTERVALS = ("interval", "logodds")
 _FEW = 6  # parameters, up to which jumps cross a polytope faster than reflections do

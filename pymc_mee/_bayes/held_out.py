@@ -16,14 +16,14 @@ from pytensor.tensor.random.type import RandomType
 from pymc_mee._bayes.likelihoods import require_densities
 from pymc_mee._distributions.balance import Balance, balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
-from pymc_mee._inputs.axes import Axes
-from pymc_mee._inputs.graphs import random_sources, rebuild
-from pymc_mee._matrices import chunks
-from pymc_mee._reader.layout import Layout
-from pymc_mee._reader.read import in_own_order
-from pymc_mee._reader.snapshot import Snapshot
-from pymc_mee._tracing import Trace, evaluate, trace
-from pymc_mee._typing import Array
+from pymc_mee._graphs.tracing import Trace, evaluate, trace
+from pymc_mee._graphs.traversal import random_sources, rebuild
+from pymc_mee._model.layout import Layout
+from pymc_mee._model.read import in_own_order
+from pymc_mee._model.snapshot import Snapshot
+from pymc_mee._utils.axes import Axes
+from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.typing import Array
 
 
 class HeldOutModel:

@@ -17,11 +17,11 @@ from pymc_mee._distributions.balance import Balance, balance_parts
 from pymc_mee._distributions.balance_ops import AutoBalanceRV, BalanceRV, missing_density
 from pymc_mee._distributions.missing import gaps_under
 from pymc_mee._distributions.points import PointsRV
-from pymc_mee._errors import ModelError
-from pymc_mee._reader.families import split_likelihood
-from pymc_mee._reader.snapshot import named_tensors
-from pymc_mee._reader.support import is_default_transform
-from pymc_mee._tracing import evaluate
+from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._model.families import split_likelihood
+from pymc_mee._model.snapshot import named_tensors
+from pymc_mee._model.support import is_default_transform
+from pymc_mee._utils.errors import ModelError
 
 
 def require_densities(model: pm.Model) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.optimize import linprog
 
-from pymc_mee._errors import ConvergenceError
-from pymc_mee._typing import Array
+from pymc_mee._utils.errors import ConvergenceError
+from pymc_mee._utils.typing import Array
 
 _NO_VOLUME = 1e-9  # a depth, in half-widths, that is only rounding
 _FIRST_WALLS = 20  # for each parameter, in the first programme

@@ -10,8 +10,8 @@ from scipy.special import softmax
 from scipy.stats import rankdata
 
 from pymc_mee._bayes.region import Region, no_posterior
-from pymc_mee._typing import Array
-from pymc_mee._weights import effective_size
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import effective_size
 
 _KEPT = 0.3  # the share of the population that survives each level
 _PATIENCE = 8  # levels over which the search must make progress
@@ -115,7 +115,7 @@ class Population:
 def populate(region: Region, rng: np.random.Generator) -> Population:
     """Return a population spread over the posterior."""
     count = max(400, 6 * region.space.size)
-    # A second, larger search guards against a narrow region that the first one lost.
+    # A second, larger search protects against a narrow region that the first one lost.
     for size in (count, 5 * count):
         population = Population(region, size, rng)
         population.anneal()

@@ -16,8 +16,8 @@ from pymc_mee._bayes.population import Population
 from pymc_mee._bayes.reflection import Reflector
 from pymc_mee._bayes.region import Region, moving_bounds
 from pymc_mee._bayes.space import Space
-from pymc_mee._errors import ModelError
-from pymc_mee._typing import Array
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 _FEW_PARAMETERS, _FEW_ROWS = 8, 300  # up to which a population is quick
 _JUMPING = 25  # parameters, up to which a population beats compiling a sampler

@@ -14,7 +14,7 @@ from pymc.step_methods.hmc.quadpotential import QuadPotentialDiag
 
 from pymc_mee._bayes.polytope import Polytope
 from pymc_mee._bayes.region import Region
-from pymc_mee._typing import Array
+from pymc_mee._utils.typing import Array
 
 _PATH, _MAX_STEPS = 2.5, 200  # its length is in sds
 _LONGEST_STEP = 1.2  # in sds; a flat density would let the step grow without end

@@ -16,14 +16,14 @@ from pymc_mee._bayes.polytope import Polytope
 from pymc_mee._bayes.space import Space
 from pymc_mee._distributions.balance import balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
-from pymc_mee._errors import InfeasibleError, ModelError
-from pymc_mee._inputs.axes import Axes
-from pymc_mee._inputs.graphs import random_sources
-from pymc_mee._inputs.ranges import support_of
-from pymc_mee._matrices import chunks, dense
-from pymc_mee._reader.layout import Layout
-from pymc_mee._tracing import Trace, evaluate, trace
-from pymc_mee._typing import Array
+from pymc_mee._graphs.ranges import support_of
+from pymc_mee._graphs.tracing import Trace, evaluate, trace
+from pymc_mee._graphs.traversal import random_sources
+from pymc_mee._model.layout import Layout
+from pymc_mee._utils.axes import Axes
+from pymc_mee._utils.errors import InfeasibleError, ModelError
+from pymc_mee._utils.matrices import chunks, dense
+from pymc_mee._utils.typing import Array
 
 type Bounds = dict[Variable, tuple[Any, Any, Any]]  # a mean, and the ends of the noise about it
 

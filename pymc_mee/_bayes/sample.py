@@ -8,7 +8,6 @@ import xarray as xr
 from pymc.exceptions import SamplingError
 from pymc.sampling.mcmc import _quiet_logging
 
-from pymc_mee._arguments import RandomSeed, check_count, random_generator
 from pymc_mee._bayes.explore import explore, has_few_points
 from pymc_mee._bayes.likelihoods import (
     automatic,
@@ -20,9 +19,10 @@ from pymc_mee._bayes.population import Population
 from pymc_mee._bayes.reflection import Reflector
 from pymc_mee._bayes.region import moving_bounds
 from pymc_mee._bayes.step import SeededDEMetropolisZ
-from pymc_mee._errors import ModelError
 from pymc_mee._fit import fit
-from pymc_mee._reader.read import resolve_model
+from pymc_mee._model.read import resolve_model
+from pymc_mee._utils.arguments import RandomSeed, check_count, random_generator
+from pymc_mee._utils.errors import ModelError
 
 _THINNING = (10, 2000)
 _TUNE = 100  # enough, since the chains start within the posterior

@@ -9,7 +9,7 @@ from pymc.blocking import DictToArrayBijection, RaveledVars
 from pytensor.graph.replace import graph_replace
 
 from pymc_mee._distributions.points import PointsRV, choices_of
-from pymc_mee._typing import Array
+from pymc_mee._utils.typing import Array
 
 
 class Space:

@@ -7,7 +7,7 @@ import pymc as pm
 from pymc.blocking import RaveledVars
 
 from pymc_mee._bayes.space import Space
-from pymc_mee._typing import Array
+from pymc_mee._utils.typing import Array
 
 
 class SeededDEMetropolisZ(pm.DEMetropolisZ):

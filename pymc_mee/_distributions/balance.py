@@ -21,11 +21,11 @@ from pymc_mee._distributions.balance_inputs import (
     read_observed,
 )
 from pymc_mee._distributions.balance_ops import AutoBalanceRV, IntervalBalanceRV, LawBalanceRV
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.arrays import in_order, labels_of
-from pymc_mee._inputs.axes import Axes
-from pymc_mee._inputs.bounds import bounds_of
-from pymc_mee._inputs.graphs import has_named_dims, is_distribution
+from pymc_mee._graphs.noise_bounds import bounds_of
+from pymc_mee._graphs.traversal import has_named_dims, is_distribution
+from pymc_mee._utils.axes import Axes
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.user_data import in_order, labels_of
 
 type Noise = tuple[Variable, Variable] | Variable | Literal["auto"]
 

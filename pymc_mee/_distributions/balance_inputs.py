@@ -13,13 +13,13 @@ from pytensor.tensor import TensorVariable
 from pymc_mee._distributions.closed_forms import closed_form, flatten
 from pymc_mee._distributions.missing import fill_noise
 from pymc_mee._distributions.noise import bounds_law
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.arrays import as_tensor, check_aligned, in_order, labels_of, refuse_infinite
-from pymc_mee._inputs.axes import Shape
-from pymc_mee._inputs.bounds import bounds_of
-from pymc_mee._inputs.graphs import has_named_dims, is_distribution, random_sources
-from pymc_mee._tracing import evaluate
-from pymc_mee._typing import Array, Label
+from pymc_mee._graphs.noise_bounds import bounds_of
+from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._graphs.traversal import has_named_dims, is_distribution, random_sources
+from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array, Label
+from pymc_mee._utils.user_data import as_tensor, check_aligned, in_order, labels_of, refuse_infinite
 
 
 def is_auto(noise: Any) -> bool:

@@ -18,8 +18,8 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_mee._distributions.missing import differentiable
-from pymc_mee._errors import ModelError
-from pymc_mee._tracing import evaluate
+from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._utils.errors import ModelError
 
 
 class BalanceRV(SymbolicRandomVariable):

@@ -8,14 +8,14 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 
-from pymc_mee import _laws as laws
 from pymc_mee._distributions.max_ent_noise import MaxEntNoiseRV
 from pymc_mee._distributions.points import PointsRV, check_points
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.axes import Shape
-from pymc_mee._laws import Affine, Law, Leaning, LogGamma, Sum
-from pymc_mee._laws.indexing import compact
-from pymc_mee._typing import Array, Label
+from pymc_mee._numerics import laws
+from pymc_mee._numerics.laws import Affine, Law, LogGamma, Pretilted, Sum
+from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.indexing import compact
+from pymc_mee._utils.typing import Array, Label
 
 type Evaluate = Callable[[Sequence[Any]], list[Array]]
 
@@ -60,7 +60,7 @@ def _discrete_uniform(lower: Array, upper: Array) -> Law | None:
     if count * len(first) > _MAX_INTEGERS:
         return None
     points = first[:, None] + np.arange(count)
-    return laws.Points(np.broadcast_to(points, (len(lower), count)), points <= last[:, None])
+    return laws.FiniteSupport(np.broadcast_to(points, (len(lower), count)), points <= last[:, None])
 
 
 # Each family, with its parameters in the order of its Op, and its law.
@@ -69,7 +69,7 @@ _ELEMENTWISE: tuple[tuple[type, dict[str, Rule], Callable[..., Law | None]], ...
     (
         MaxEntNoiseRV,
         {"lam": _FINITE} | _BOUNDS,
-        lambda eta, *ends: Leaning(laws.Uniform(*ends), eta),
+        lambda eta, *ends: Pretilted(laws.Uniform(*ends), eta),
     ),
     (pm.Normal, _NORMAL, laws.Normal),
     (pm.TruncatedNormal, _NORMAL | {"lower": _NUMBER, "upper": _NUMBER}, laws.TruncatedNormal),
@@ -139,7 +139,7 @@ def closed_form(
     points = values[0] if isinstance(op, PointsRV) else np.arange(p.shape[-1])
     check_points(points, p, subject)
     if not isinstance(op, pm.Multinomial):
-        return laws.Points(*(flatten(x, shape, subject, core=1) for x in (points, p)))
+        return laws.FiniteSupport(*(flatten(x, shape, subject, core=1) for x in (points, p)))
     _check_length(p, shape, subject)
     n = flatten(values[0], shape[:-1], subject)
     _check({"n": n}, {"n": _COUNT}, subject, lambda block: label(block * shape[-1]))

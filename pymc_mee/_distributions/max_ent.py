@@ -19,9 +19,9 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_mee._distributions.max_ent_noise import MaxEntNoise
-from pymc_mee._errors import ModelError
-from pymc_mee._ops.arguments import BOUNDS_RULE, require, valid_bounds
-from pymc_mee._ops.density import AffineDensity, Density, Family, read_density
+from pymc_mee._graphs.ops.arguments import BOUNDS_RULE, require, valid_bounds
+from pymc_mee._graphs.ops.density import AffineDensity, Density, Family, read_density
+from pymc_mee._utils.errors import ModelError
 
 
 class MaxEntRV(SymbolicRandomVariable):

@@ -12,7 +12,7 @@ from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_mee._ops.arguments import (
+from pymc_mee._graphs.ops.arguments import (
     BOUNDS_RULE,
     read_bounds,
     read_multipliers,
@@ -20,7 +20,7 @@ from pymc_mee._ops.arguments import (
     require_broadcast,
     valid_bounds,
 )
-from pymc_mee._ops.interval import TiltedInterval
+from pymc_mee._graphs.ops.interval import TiltedInterval
 
 
 class MaxEntNoiseRV(SymbolicRandomVariable):

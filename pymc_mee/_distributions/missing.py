@@ -8,8 +8,8 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Constant, Variable
 from pytensor.scalar import IsNan
 
-from pymc_mee._inputs.graphs import is_elementwise, rebuild, sources
-from pymc_mee._typing import Array
+from pymc_mee._graphs.traversal import is_elementwise, rebuild, sources
+from pymc_mee._utils.typing import Array
 
 
 def fill_noise(noise: Variable, missing: Array) -> Variable:

@@ -7,17 +7,17 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from pymc_mee._distributions.closed_forms import Evaluate, closed_form, flatten
-from pymc_mee._distributions.entry_charts import entry_charts, freeze
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.axes import Shape
-from pymc_mee._inputs.bounds import bounds_of, is_mixed
-from pymc_mee._inputs.graphs import is_distribution
-from pymc_mee._laws import Law, Points, interval_noise, join_laws
-from pymc_mee._laws.charts import ChartError
-from pymc_mee._laws.indexing import compact, group_by
-from pymc_mee._laws.tabulated import Tabulated
-from pymc_mee._tracing import evaluate
-from pymc_mee._typing import Array, Label
+from pymc_mee._distributions.entry_maps import entry_maps, freeze
+from pymc_mee._graphs.noise_bounds import bounds_of, is_mixed
+from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._graphs.traversal import is_distribution
+from pymc_mee._numerics.laws import FiniteSupport, Law, interval_noise, join_laws
+from pymc_mee._numerics.laws.cube_maps import CubeMapError
+from pymc_mee._numerics.laws.tabulated import Tabulated
+from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.indexing import compact, group_by
+from pymc_mee._utils.typing import Array, Label
 
 
 @np.errstate(invalid="ignore")
@@ -56,29 +56,29 @@ def distribution_law(
     law = closed_form(noise, shape, evaluate, subject, label)
     if law is not None:
         return law
-    charts = []
+    cube_maps = []
     if not noise.owner.op.ndim_supp:
         frozen = freeze(noise, evaluate)
         flatten(np.empty(evaluate([frozen.shape])[0]), shape, subject)
         try:
-            charts = list(map(entry_charts(frozen, shape), range(math.prod(shape))))
-        except ChartError as error:
+            cube_maps = list(map(entry_maps(frozen, shape), range(math.prod(shape))))
+        except CubeMapError as error:
             raise ModelError(f"{subject} cannot be used: {error}") from None
-    if not charts or any(x.dimension > 1 or x.open_ends.any() for x in set(charts)):
+    if not cube_maps or any(x.dimension > 1 or x.open_ends.any() for x in set(cube_maps)):
         raise ModelError(
             f"{subject} is {family_name(noise)}, which cannot be tilted: its tails are too heavy, "
             "or it has no closed form and no bounds. Use a half-width, a Normal or Laplace "
             "`.dist()`, or pm.Truncated.dist with two finite ends."
         )
     parts: list[tuple[Array, Law]] = []
-    for _, index in group_by(np.array([id(chart) for chart in charts])):
-        chart = charts[index[0]]
-        if count := chart.levels[0]:
-            values, log_mass = chart((np.arange(count)[:, None] + 0.5) / count)
+    for _, index in group_by(np.array([id(cube_map) for cube_map in cube_maps])):
+        cube_map = cube_maps[index[0]]
+        if count := cube_map.levels[0]:
+            values, log_mass = cube_map((np.arange(count)[:, None] + 0.5) / count)
             points = np.broadcast_to(values.T, (len(index), count))
-            parts.append((index, Points(points, np.exp(log_mass))))
+            parts.append((index, FiniteSupport(points, np.exp(log_mass))))
         else:
-            parts.append((index, Tabulated(chart, len(index))))
+            parts.append((index, Tabulated(cube_map, len(index))))
     return join_laws(parts)
 
 

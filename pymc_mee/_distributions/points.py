@@ -19,10 +19,10 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.utils import normalize_size_param
 
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.arrays import as_floats
-from pymc_mee._tracing import evaluate
-from pymc_mee._typing import Array
+from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.user_data import as_floats
 
 
 class PointsRV(SymbolicRandomVariable):

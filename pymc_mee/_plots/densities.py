@@ -8,14 +8,14 @@ import xarray as xr
 from arviz_plots import PlotCollection
 from arviz_stats.base import array_stats
 
-from pymc_mee._arguments import random_generator, select_names
-from pymc_mee._errors import ModelError
+from pymc_mee._model.layout import Layout
+from pymc_mee._numerics.solver import integrate
 from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, check_panels, stems
 from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, facet_by_entry
-from pymc_mee._reader.layout import Layout
-from pymc_mee._result import Fit
-from pymc_mee._solver import integrate
-from pymc_mee._typing import Array
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.arguments import random_generator, select_names
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 _COLOURS = {"prior": GREY, "MEE": "C0", "posterior": "C1"}
 _DRAWS, _MAX_NUMBERS = (2000, 40_000), 2 * 10**7

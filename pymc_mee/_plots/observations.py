@@ -7,8 +7,6 @@ import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pymc_mee._arguments import random_generator
-from pymc_mee._errors import ModelError
 from pymc_mee._plots.panels import BLACK, GREY, Canvas, Mark, Panel, points, stems
 from pymc_mee._plots.selection import (
     Coords,
@@ -18,8 +16,10 @@ from pymc_mee._plots.selection import (
     facet_by_variable,
     rows_with_x,
 )
-from pymc_mee._result import Fit
-from pymc_mee._typing import Array
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.arguments import random_generator
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 _MAX_STROKES = 300  # in a panel; beyond it, every observation still has its point
 _DRAWS = 4000

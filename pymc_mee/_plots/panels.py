@@ -14,9 +14,9 @@ from arviz_base import rcParams, xarray_sel_iter
 from arviz_base.labels import BaseLabeller
 from arviz_plots import PlotCollection
 
-from pymc_mee._arguments import check_count
-from pymc_mee._errors import ModelError
-from pymc_mee._typing import Array
+from pymc_mee._utils.arguments import check_count
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 GREY, BLACK = "#8c8c8c", "#000000"
 _TEXT_VISUALS = ("title", "xlabel", "ylabel", "legend")

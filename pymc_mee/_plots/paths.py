@@ -9,16 +9,16 @@ import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pymc_mee._errors import ConvergenceError, InfeasibleError, ModelError
-from pymc_mee._estimation.record import Estimation
-from pymc_mee._inputs.arrays import as_floats
-from pymc_mee._laws import Affine
-from pymc_mee._monitor import Monitor
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._numerics.laws import Affine
+from pymc_mee._numerics.solver import solve
 from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, Ticks, check_panels, points
 from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, facet_by_entry
-from pymc_mee._result import Fit
-from pymc_mee._solver import solve
-from pymc_mee._typing import Array
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError
+from pymc_mee._utils.monitor import Monitor
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.user_data import as_floats
 
 _FACTORS = 2.0 ** np.arange(-1, 5.5, 0.5)
 _MAX_FACTORS = 1000

@@ -7,9 +7,6 @@ import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pymc_mee._arguments import check_share
-from pymc_mee._errors import ModelError
-from pymc_mee._inputs.axes import SAMPLE_DIMS
 from pymc_mee._plots.panels import BLACK, Canvas, Mark, Panel, points, stems
 from pymc_mee._plots.selection import (
     Abscissa,
@@ -22,8 +19,11 @@ from pymc_mee._plots.selection import (
     rows_with_x,
     with_x,
 )
-from pymc_mee._result import Fit
-from pymc_mee._typing import Array
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.arguments import check_share
+from pymc_mee._utils.axes import SAMPLE_DIMS
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 _OBSERVED = "observed"
 _GROUPS = {"predictions": "predictions_constant_data", "posterior_predictive": "constant_data"}

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_mee._arguments import select_names
-from pymc_mee._errors import ModelError
-from pymc_mee._estimation.datatree import constant_data
-from pymc_mee._estimation.record import Estimation
-from pymc_mee._inputs.graphs import sources
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.traversal import sources
 from pymc_mee._plots.panels import Ticks
-from pymc_mee._result import Fit
-from pymc_mee._typing import Array
+from pymc_mee._results.export.datatree import constant_data
+from pymc_mee._results.fit import Fit
+from pymc_mee._utils.arguments import select_names
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
 type Names = str | Sequence[str] | None
 type Coords = Mapping[str, Any] | None
@@ -93,7 +93,7 @@ def narrow(variable: xr.DataArray, coords: Coords) -> xr.DataArray:
 def _only_predictor(estimation: Estimation, name: str, data: xr.Dataset) -> str | None:
     description = estimation.description
     observation = description.observations[name]
-    used = sources([observation.mu])
+    used = sources([observation.curve])
     inputs = [str(k) for k, x in data.items() if description.data[str(k)] in used and x.ndim]
     fits = len(inputs) == 1 and data[inputs[0]].shape == observation.values.shape
     return inputs[0] if fits else None

@@ -11,7 +11,7 @@ from scipy import stats
 
 import pymc_mee as mee
 from pymc_mee._distributions.balance import balance_parts
-from pymc_mee._tracing import evaluate
+from pymc_mee._graphs.tracing import evaluate
 
 X = np.array([1.0, 2.0, 3.0])
 Y = np.array([1.0, 2.0, 4.0])

@@ -1,0 +1,146 @@
+"""The two kinds of result that can be compared, each able to predict a fold without seeing it."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from arviz_stats.base import array_stats
+from scipy.stats import ks_2samp
+
+from pymc_mee._bayes.held_out import HeldOutModel
+from pymc_mee._bayes.refit import PosteriorRefit
+from pymc_mee._distributions.balance_ops import AutoBalanceRV
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.tracing import Trace
+from pymc_mee._model.read import resolve_model
+from pymc_mee._model.snapshot import Snapshot, take_snapshot
+from pymc_mee._model.support import check_transform
+from pymc_mee._results.prediction.folds import Refitter, measured_rows
+from pymc_mee._utils.axes import SAMPLE_DIMS, Axes
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.typing import Array
+
+_CHECK_DRAWS = 1000
+_KS_ERRORS, _KS_FLOOR = 2.8, 0.1  # how far two samples of one posterior may lie apart
+
+
+class Prediction(NamedTuple):
+    """The predictive mean of held-out rows, and draws of them with noise."""
+
+    mean: Array
+    draws: Array
+
+
+class FitEntrant:
+    """A maximum entropy fit. Scales that Bayes would infer in each fold are set afresh too."""
+
+    def __init__(self, estimation: Estimation) -> None:
+        self.estimation, description = estimation, estimation.description
+        self.rows, self.observed = description.rows, description.observed
+        self.measured = measured_rows(estimation)
+        self._refitter = Refitter(estimation, refit_scales=bool(description.scales))
+        self.is_slow = self._refitter.refit_scales
+        self.held_fixed = [] if self.is_slow else description.automatic
+
+    @cached_property
+    def _curve(self) -> Trace:
+        return self.estimation.description.trace_curve(self.estimation.scales)
+
+    def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
+        ensemble, noise, scales = self._refitter.without(rows)
+        curve = self.estimation.description.trace_curve(scales) if self.is_slow else self._curve
+        theta, noise = ensemble.draw(count, rng), noise.take(rows)
+        draws = np.vstack([curve(theta[chunk])[:, rows] for chunk in chunks(count, curve.size)])
+        draws += noise.draw(np.broadcast_to(0.0, draws.shape), rng)
+        return Prediction(ensemble.fitted[rows] + noise.center, draws)
+
+
+class PosteriorEntrant:
+    """Draws from a Bayesian posterior, with the model that they belong to."""
+
+    is_slow = True
+
+    def __init__(
+        self, tree: xr.DataTree, source: Snapshot, axes: Axes, fits: Sequence[FitEntrant]
+    ) -> None:
+        posterior = tree.children["posterior"]
+        automatic = [
+            k for k, rv in source.observed.items() if isinstance(rv.owner.op, AutoBalanceRV)
+        ]
+        widths = {name: _half_width(name, posterior, fits) for name in automatic}
+        self._model = HeldOutModel(source, axes, widths)
+        self.rows, self.observed = self._model.rows, self._model.observed
+        self.measured, self.held_fixed = ~np.isnan(self.observed), automatic
+        self._check_observations(tree)
+        self._draws = self._flat_draws(posterior)
+        self._refit = PosteriorRefit(self._model, self._draws.reshape(-1, self._model.free.size))
+
+    @classmethod
+    def of_model(
+        cls, tree: xr.DataTree, model: Any, fits: Sequence[FitEntrant]
+    ) -> "PosteriorEntrant":
+        model = resolve_model(model)
+        if model.potentials:
+            raise ModelError(
+                f"The Potential '{model.potentials[0].name}' cannot be split into folds. Write it "
+                "as a prior or as an observed variable."
+            )
+        for rv in model.free_RVs:
+            check_transform(rv, model.rvs_to_transforms[rv])
+        axes = Axes.of(model)
+        return cls(tree, take_snapshot(model), axes, fits)
+
+    def _check_observations(self, tree: xr.DataTree) -> None:
+        recorded: Any = tree.children.get("observed_data", {})
+        for name, values in self.rows.split(self.observed).items():
+            if name in recorded and not same_observations(recorded[name].values, values):
+                raise ModelError(f"The draws were fitted to other observations of '{name}'.")
+
+    def _flat_draws(self, posterior: xr.DataTree) -> Array:
+        """Return the free variables as ``(chain, draw, entry)``."""
+        parts = []
+        for name, shape in self._model.free.shapes.items():
+            if name not in posterior.data_vars or not set(SAMPLE_DIMS) <= set(posterior[name].dims):
+                raise ModelError(f"The posterior has no chains of the free variable '{name}'.")
+            draws = posterior[name].transpose(*SAMPLE_DIMS, ...).to_numpy()
+            if draws.shape[2:] != shape:
+                raise ModelError(
+                    f"The draws of '{name}' have shape {draws.shape[2:]}, not {shape}."
+                )
+            parts.append(draws.reshape(*draws.shape[:2], -1))
+        return np.concatenate(parts, axis=2, dtype=float)
+
+    def check_posterior(self, rng: np.random.Generator) -> None:
+        """Refuse draws that differ clearly from the posterior of the model on all its data."""
+        fresh = self._refit.without(np.zeros(0, int), _CHECK_DRAWS, rng)
+        given = self._draws.reshape(-1, fresh.shape[1])
+        distance = ks_2samp(given, fresh, method="asymp").statistic
+        with np.errstate(all="ignore"):
+            sizes = [
+                array_stats.ess(x, chain_axis=0, draw_axis=1) for x in (self._draws, fresh[None])
+            ]
+            allowed = _KS_ERRORS * np.sqrt(1 / sizes[0] + 1 / sizes[1])
+        if (apart := distance > np.maximum(allowed, _KS_FLOOR)).any():
+            label = self._model.free.label(int(apart.argmax()))
+            raise ModelError(f"The draws of {label} do not follow the model's posterior.")
+
+    def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
+        draws = self._model.predict(self._refit.without(rows, count, rng), rows, rng)
+        return Prediction(draws.mean(axis=0), draws)
+
+
+def same_observations(first: Array, second: Array) -> bool:
+    """Whether two arrays are equal up to single precision, and missing in the same places."""
+    return first.shape == second.shape and np.allclose(first, second, 1e-6, 0, equal_nan=True)
+
+
+def _half_width(name: str, posterior: xr.DataTree, fits: Sequence[FitEntrant]) -> float:
+    """Return the automatic half-width that the draws were sampled with."""
+    fitted = (fit.estimation.scales.get(name) for fit in fits)
+    for width in (posterior.attrs.get(f"{name}_half_width"), *fitted):
+        if width is not None:
+            return float(width)
+    raise ModelError(f"The posterior does not record the half-width of '{name}'.")

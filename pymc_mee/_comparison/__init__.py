@@ -1,5 +1,0 @@
-"""Fits and posteriors side by side, on the same held-out observations."""
-
-from pymc_mee._comparison.table import compare
-
-__all__ = ["compare"]

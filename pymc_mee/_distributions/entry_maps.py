@@ -1,0 +1,117 @@
+"""Cube maps for the entries of any scalar PyMC distribution, from its log density alone."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.distribution import support_point
+from pymc.distributions.mixture import _BaseMixtureRV
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor import TensorType
+
+from pymc_mee._distributions.closed_forms import Evaluate
+from pymc_mee._graphs.ranges import support_of
+from pymc_mee._graphs.tracing import evaluate, trace
+from pymc_mee._graphs.traversal import is_distribution
+from pymc_mee._numerics.laws import CubeMap
+from pymc_mee._numerics.laws.bulk import find_bulk
+from pymc_mee._numerics.laws.cube_maps import CubeMapError, MixtureMap
+from pymc_mee._numerics.laws.discrete_maps import CountMap
+from pymc_mee._numerics.laws.line_map import LineMap
+from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.typing import Array
+
+_MASS_TOLERANCE = 0.01  # of a coarse rule, which only has to show that nothing is missing
+
+
+def freeze(rv: Variable, evaluate: Evaluate) -> Variable:
+    """Return the same distribution with constants for its parameters."""
+
+    def frozen(x: Variable) -> Variable:
+        if is_distribution(x):
+            return freeze(x, evaluate)
+        if isinstance(x, Constant) or not isinstance(x.type, TensorType):
+            return x
+        return x.type.filter_variable(pt.constant(evaluate([x])[0].astype(x.dtype)))
+
+    node = rv.owner
+    return node.op.make_node(*map(frozen, node.inputs)).outputs[rv.index]
+
+
+def log_density_of(rv: Variable, value: Variable) -> Variable:
+    """Return the log density of a frozen distribution."""
+    try:
+        return pm.logp(rv, value, warn_rvs=False)
+    except NotImplementedError:
+        raise CubeMapError("PyMC has no logp for it. Use a distribution that has one.") from None
+
+
+def _is_identical(rv: Variable) -> bool:
+    """Whether a frozen distribution has one value for each parameter, and so for every entry."""
+    for x in rv.owner.inputs:
+        if isinstance(x, Constant) and isinstance(x.type, TensorType):
+            if x.data.size and (x.data != x.data.flat[0]).any():
+                return False
+        elif is_distribution(x) and not _is_identical(x):
+            return False
+    return True
+
+
+def entry_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
+    """Return the cube map of each flat entry of a frozen scalar law, broadcast to `shape`."""
+    is_discrete = not rv.dtype.startswith("float")
+    if isinstance(rv.owner.op, _BaseMixtureRV) and not is_discrete:
+        return _mixture_maps(rv, shape)
+    [own_shape] = evaluate([rv.shape])
+    entries = np.arange(own_shape.prod()).reshape(own_shape)
+    value = pt.scalar(dtype="float64")
+    # A count stays a float here, which holds the far larger counts that tails are probed at.
+    log_density = log_density_of(rv, pt.full(own_shape, value)).ravel()
+    start, lower, upper = (
+        np.broadcast_to(x, own_shape).ravel().astype(float)
+        for x in evaluate([support_point(rv), *(support_of(rv) or (-np.inf, np.inf))])
+    )
+
+    @cache
+    def cube_map(entry: int) -> CubeMap:
+        traced = trace([log_density[entry]], [value], shapes=[()])
+
+        def at(x: Array) -> Array:
+            return traced(x[:, None])[:, 0]
+
+        result: CountMap | LineMap
+        if is_discrete:
+            result = CountMap(at, -np.inf, np.inf, start[[entry]])
+        else:
+            result = LineMap(at, *find_bulk(at, lower[entry], upper[entry], start[entry]))
+        if not abs(result.mass - 1) < _MASS_TOLERANCE:
+            raise CubeMapError(
+                f"its density integrates to {result.mass:.3g}, not 1, so it is improper, has point "
+                "masses, or has modes far apart. Use a proper law, or pm.Mixture for modes."
+            )
+        return result
+
+    own_entry = np.broadcast_to(0 if _is_identical(rv) else entries, shape)
+    return lambda entry: cube_map(int(own_entry.flat[entry]))
+
+
+def _mixture_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
+    _, weights, *components = rv.owner.inputs
+    count = weights.data.shape[-1]
+    shares = np.broadcast_to(weights.data, (*shape, count)).reshape(-1, count)
+    stacked = len(components) == 1
+    cube_maps = [entry_maps(x, (*shape, count) if stacked else shape) for x in components]
+
+    def cube_map(entry: int) -> CubeMap:
+        parts = [
+            cube_maps[0](entry * count + k) if stacked else cube_maps[k](entry)
+            for k in range(count)
+        ]
+        if any(part.dimension > 1 for part in parts):
+            raise CubeMapError("it is a mixture of mixtures. Write it as a single pm.Mixture.")
+        bulks = [part(part.from_uniform(np.array([[0.005], [0.995]])))[0] for part in parts]
+        return MixtureMap(shares[entry], parts, np.array([np.ptp(bulks)]))
+
+    return cube_map

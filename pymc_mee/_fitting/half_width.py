@@ -1,0 +1,161 @@
+"""``noise="auto"``: the half-width that equals the largest leave-one-out residual."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from pymc_mee._fitting.record import Solver
+from pymc_mee._model.description import Description, Scales
+from pymc_mee._numerics.laws import Normal
+from pymc_mee._numerics.problem import Curve, Linear, Problem
+from pymc_mee._numerics.solver import Solution, integrate, solve
+from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError
+from pymc_mee._utils.typing import Array
+
+_TOLERANCE = 2e-3  # relative, on the half-width
+_REFITS = 5  # rows left out exactly, of those that a linear approximation ranks highest
+_CYCLES = 5  # over several Balances
+_MARGIN = 1.1  # on a width that the prior's mean curve already meets
+_ROUGH = 0.02  # the tolerance on that curve
+_NOISELESS = 1e-8  # a width below this share of the prior's misfit is no noise at all
+_SHARP = 1e-4  # the noise, as a share of that misfit, at which leverage shows what φ can absorb
+_ABSORBED = 0.99  # the leverage from which a row says nothing about its noise
+
+
+def choose_half_widths(
+    description: Description, scales: Scales, weight: float, solver: Solver
+) -> Scales:
+    """Add the half-width of each automatic Balance to the values of the scale variables."""
+    search = _Search(description, scales, weight, solver)
+    for _ in range(_CYCLES if len(description.automatic) > 1 else 1):
+        changes = [search.settle(name) for name in description.automatic]
+        if max(changes) < 5 * _TOLERANCE:
+            break
+    return search.scales
+
+
+def prior_misfit(description: Description, curve: Curve) -> Array:
+    """Return how far each observation lies from the prior's mean curve; 0 where it is missing."""
+    prior = integrate(curve, np.zeros(len(curve.baseline)), tol=_ROUGH, seed=0)
+    return np.nan_to_num(np.abs(description.observed - prior.fitted))
+
+
+def unknown_noise_error(name: str, reason: str) -> ModelError:
+    """Return the refusal to guess the noise of an observed variable."""
+    return ModelError(
+        f"The data cannot tell the noise of '{name}' from its signal: {reason}. Give the noise's "
+        "width or scale as a number, from what you know of the measurements (0 if they are exact)."
+    )
+
+
+class _Search:
+    """Bracketing for one half-width at a time. All solves share a curve, and so its nodes."""
+
+    def __init__(
+        self, description: Description, scales: Scales, weight: float, solver: Solver
+    ) -> None:
+        self.description, self.weight, self.solver = description, weight, solver
+        self.scales = dict(scales)
+        self.curve = description.curve(scales)
+        misfits = description.rows.split(prior_misfit(description, self.curve))
+        for name in description.automatic:
+            if not misfits[name].any():
+                raise unknown_noise_error(name, "they show none")
+            self.scales[name] = np.array(_MARGIN * misfits[name].max())
+        self.solution = solver(description.problem(self.scales, weight, self.curve))
+        self.informative = self._informative_rows()
+
+    def settle(self, name: str) -> float:
+        """Move one half-width to its largest fixed point, and return the relative change."""
+        initial = float(self.scales[name])
+        wide, residual = initial, self._largest_residual(name, initial)
+        while np.isfinite(residual) and residual > wide:
+            wide = _MARGIN * residual
+            residual = self._largest_residual(name, wide)
+        if np.isinf(residual):
+            raise unknown_noise_error(name, "no fit converges with one of its rows left out")
+
+        # Plain iteration can cycle, so it only proposes points inside a shrinking bracket.
+        narrow, excess = 0.0, np.inf
+        slack = wide - residual
+        while wide - narrow > _TOLERANCE * wide and slack > _TOLERANCE * wide / 4:
+            if wide < _NOISELESS * initial:
+                raise unknown_noise_error(name, "they show none")
+            if narrow == 0:
+                trial = np.clip(wide - 1.05 * slack, wide / 8, wide / _MARGIN)
+            elif np.isinf(excess):
+                trial = (narrow + wide) / 2
+            else:
+                share = np.clip(excess / (excess + slack), 0.1, 0.9)
+                trial = narrow + share * (wide - narrow)
+            gap = trial - self._largest_residual(name, trial)
+            if gap >= 0:
+                wide, slack = trial, gap
+            else:
+                narrow, excess = trial, -gap
+        self.scales[name] = np.array(wide)
+        return abs(wide / initial - 1)
+
+    def _largest_residual(self, name: str, half_width: float) -> float:
+        """Return the largest leave-one-out residual, or infinity if the width is too narrow."""
+        scales = self.scales | {name: np.array(half_width)}
+        problem = self.description.problem(scales, self.weight, self.curve)
+        try:
+            self.solution = self.solver(problem, start=self.solution, diagnose=False)
+            rows = self.informative[name]
+            ranking = np.argsort(-np.abs(_approximate_residuals(self.solution)[rows]))
+            return max(abs(self._left_out(problem, row)) for row in rows[ranking[:_REFITS]])
+        except (InfeasibleError, ConvergenceError):
+            return np.inf
+
+    def _left_out(self, problem: Problem, row: int) -> float:
+        weights = problem.weights.copy()
+        weights[row] = 0
+        refit = self.solver(replace(problem, weights=weights), start=self.solution, diagnose=False)
+        return problem.observed[row] - refit.fitted[row]
+
+    def _informative_rows(self) -> dict[str, Array]:
+        """Return the rows that the others predict. The residuals of the rest measure the prior."""
+        problem, ensemble = self.solution.problem, self.solution.ensemble
+        if self.curve.factors:
+            [point] = ensemble.draw(1, np.random.default_rng(0))
+            design = self.description.trace_curve(self.scales).jacobian(point)
+            entries, spread = np.arange(len(point)), ensemble.sd
+        else:
+            linear = self.curve.linear
+            design, entries, spread = linear.design, linear.parameters, linear.law.scale
+        sharp = {k: v * _SHARP for k, v in self.scales.items() if k in self.description.automatic}
+        noise_scale = self.description.noise(self.scales | sharp).scale
+        leverage = _leverage(design, entries, spread, noise_scale, problem)
+
+        informative = {}
+        for name in self.description.automatic:
+            span = self.description.rows.slices[name]
+            rows = span.start + np.flatnonzero(problem.weights[span])
+            spare = np.sum(1 - leverage[rows])
+            if spare < max(1.5, 0.2 * len(rows)):
+                raise unknown_noise_error(
+                    name,
+                    f"the parameters can absorb {len(rows) - spare:.0f} of its {len(rows)} "
+                    "observations",
+                )
+            informative[name] = rows[leverage[rows] < _ABSORBED]
+        return informative
+
+
+def _approximate_residuals(solution: Solution) -> Array:
+    leverage = np.minimum(solution.curvature.leverage(), 1 - 1e-12)
+    pull = solution.multipliers * solution.noise_variance
+    return solution.noise_mean - pull * leverage / (1 - leverage)
+
+
+def _leverage(
+    design: Array, entries: Array, spread: Array, noise_scale: Array, problem: Problem
+) -> Array:
+    """Return the leverages of the linear Gaussian model with these slopes and spreads."""
+    zeros, used = np.zeros(len(noise_scale)), noise_scale > 0
+    prior = Normal(np.zeros(len(spread)), np.maximum(spread, np.finfo(float).tiny ** 0.25))
+    curve = Curve(zeros, Linear(entries, prior, design), (), problem.curve.parameter_label)
+    noise = Normal(zeros, np.where(used, noise_scale, 1.0))
+    gaussian = Problem(curve, zeros, noise, used * problem.weights, problem.row_label)
+    return solve(gaussian).curvature.leverage()

@@ -1,0 +1,41 @@
+"""A model together with its solution."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pymc_mee._model.description import Description, Scales
+from pymc_mee._numerics.solver import Solution
+from pymc_mee._utils.typing import Array
+
+type Solver = Callable[..., Solution]  # `solve`, with the user's options bound
+
+
+@dataclass(frozen=True)
+class Estimation:
+    """All that a fit knows.
+
+    Flat vectors of the solution follow ``description.parameters`` and ``description.rows``, and
+    ``solution.problem`` is ``description.problem(scales, noise_weight(entropy_weight))``.
+    """
+
+    description: Description
+    scales: Scales  # the values fixed from the data, by name
+    solution: Solution
+    entropy_weight: float
+    tol: float | None
+    seed: int  # of the solver and of any moments found by sampling
+
+
+@dataclass(frozen=True)
+class Start:
+    """What an earlier fit of the same model hands on."""
+
+    scales: Scales  # empty if they were chosen from other observations or within other bounds
+    multipliers: Array
+    state: dict[str, Array]
+    seed: int
+
+
+def noise_weight(entropy_weight: float) -> float:
+    """Return the weight of each row's KL(Q), against 1 for KL(P)."""
+    return entropy_weight / (1 - entropy_weight)

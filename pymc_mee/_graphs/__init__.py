@@ -1,0 +1,1 @@
+"""PyTensor graphs: walking them, tracing them to NumPy, and the ops that this package adds."""

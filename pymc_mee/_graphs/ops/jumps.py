@@ -1,0 +1,78 @@
+"""Steps in a curve. Where one moves, an integral gains a term that no derivative shows."""
+
+import numpy as np
+from pytensor import scalar as ps
+from pytensor.gradient import disconnected_type
+from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FrozenFunctionGraph
+from pytensor.graph.null_type import NullType
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor import TensorType, TensorVariable
+
+from pymc_mee._graphs.ops.curve_graph import CurveGraph
+from pymc_mee._graphs.ops.host import HostOp
+from pymc_mee._graphs.tracing import trace
+from pymc_mee._graphs.traversal import moved_by_first_input
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+
+_ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
+_CHORDS = 128
+_HALVINGS = 50
+
+
+def steps_in(graph: FrozenFunctionGraph) -> list[Variable]:
+    """Return the variables that are piecewise constant in θ, such as comparisons."""
+    steps = []
+    for node, _ in moved_by_first_input(graph):
+        rounds = isinstance(getattr(node.op, "scalar_op", None), (*_ROUNDING, ps.Sign))
+        tensors = (x for x in node.outputs if isinstance(x.type, TensorType))
+        steps += [x for x in tensors if rounds or not x.dtype.startswith("float")]
+    return steps
+
+
+def unless_jumping(
+    gradients: list[Variable], curve: CurveGraph, lower: TensorVariable, upper: TensorVariable
+) -> list[Variable]:
+    """Make the gradient in each datum of `curve` refuse if that datum moves a jump."""
+    graph = curve.graph
+    steps = {step: set(ancestors([step])) for step in steps_in(graph)}
+    checked = []
+    for datum, gradient in zip(graph.inputs[1:], gradients, strict=True):
+        moved = [step for step, sources in steps.items() if datum in sources]
+        if moved and not isinstance(gradient.type, NullType):
+            watched = FrozenFunctionGraph.from_io(graph.inputs, [*graph.outputs, *moved])
+            gradient = RequireContinuous(watched)(lower, upper, *curve.data, gradient)
+        checked.append(gradient)
+    return checked
+
+
+class RequireContinuous(HostOp):
+    """Pass a tensor on unless a graph's first output jumps where its other outputs step."""
+
+    def compute(self, *values: Array) -> Array:
+        [graph], (lower, upper, *data, result) = self.graphs, values
+        givens = dict(zip(graph.inputs[1:], data, strict=True))
+        function = trace(graph.outputs, graph.inputs[:1], givens, shapes=[lower.shape])
+        size = np.prod(function.shapes[0], dtype=int)
+        near, far = np.random.default_rng(0).uniform(lower, upper, (2, _CHORDS, len(lower)))
+        near[0], far[0] = lower, upper
+        start = function(near)
+        for _ in range(_HALVINGS):
+            middle = (near + far) / 2
+            crossed = (function(middle) != start)[:, size:].any(axis=1, keepdims=True)
+            near, far = np.where(crossed, near, middle), np.where(crossed, middle, far)
+        gaps = np.abs(function(near) - function(far))[:, :size]
+        if np.any(gaps > 1e-6 * np.ptp(start[:, :size], axis=0).max()):
+            raise ModelError(
+                "`phi`, or a derivative of it, jumps at a place that depends on a tensor inside "
+                "it, so the gradient in that tensor cannot be computed. Smooth the step, as with "
+                "pt.sigmoid, or use a method that needs no gradient."
+            )
+        return result
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False] for _ in node.inputs[:-1]] + [[True]]
+
+    def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        return [*(disconnected_type() for _ in inputs[:-1]), self(*inputs[:-1], cotangents[0])]

@@ -1,0 +1,6 @@
+"""PyTensor graphs as batched NumPy functions, and their structure, without compiling."""
+
+from pymc_mee._graphs.tracing.split import split_curve
+from pymc_mee._graphs.tracing.trace import Trace, evaluate, trace
+
+__all__ = ["Trace", "evaluate", "split_curve", "trace"]

@@ -1,0 +1,164 @@
+"""The constant matrix through which some parameters enter a tape's outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._graphs.tracing.program import Program
+from pymc_mee._graphs.tracing.pruning import Needed
+from pymc_mee._graphs.tracing.tape import Dot, Tape, check_size, used_columns
+from pymc_mee._utils.indexing import as_slice
+from pymc_mee._utils.matrices import embed
+from pymc_mee._utils.typing import Array, Matrix
+
+SMALL = 50_000  # entries of a matrix that stays dense, however many are zero
+MAX_DENSITY = 0.1  # of a sparse matrix
+# Up to this many numbers a step, dense tangents cost less than the bookkeeping of sparse ones.
+DENSE_TANGENTS_PER_STEP = 5_000
+
+
+def is_worth_sparse(shape: Sequence[int], nonzeros: float) -> bool:
+    """Whether a matrix is large and mostly zero."""
+    entries = shape[0] * shape[1]
+    return entries > SMALL and nonzeros <= MAX_DENSITY * entries
+
+
+def in_best_format(matrix: Matrix) -> Matrix:
+    """Return a matrix as CSR if it is large and mostly zero, else dense."""
+    if sparse.issparse(matrix):
+        return matrix.tocsr() if is_worth_sparse(matrix.shape, matrix.nnz) else matrix.toarray()
+    sample = matrix[:: max(1, matrix.size // SMALL) | 1]
+    nonzeros = np.count_nonzero(sample) * len(matrix) / max(1, len(sample))
+    return sparse.csr_array(matrix) if is_worth_sparse(matrix.shape, nonzeros) else matrix
+
+
+@dataclass
+class _Part:
+    """Some distinct columns of a Jacobian, which is the sum of its parts.
+
+    The matrix is dense or CSR. A single row stands for all rows.
+    """
+
+    matrix: Matrix
+    columns: Array
+
+    def take(self, rows: Array) -> "_Part":
+        index, height = as_slice(rows), self.matrix.shape[0]
+        if height == 1 or (type(index) is slice and len(rows) == height):
+            return self
+        check_size(self.matrix.size * len(rows) // height)
+        return _Part(self.matrix[index], self.columns)
+
+    def scale(self, weights: Array) -> "_Part":
+        if (weights == 1).all():
+            return self
+        if self.matrix.shape[0] == 1 and len(weights) > 1:
+            return _Part(self.repeated(len(weights)), self.columns).scale(weights)
+        scaled = self.matrix * weights[:, None]
+        return _Part(scaled.tocsr() if sparse.issparse(scaled) else scaled, self.columns)
+
+    def repeated(self, height: int) -> Matrix:
+        return self.matrix if self.matrix.shape[0] == height else self.matrix[np.zeros(height, int)]
+
+    def after(self, matrix: Matrix) -> "_Part":
+        """Multiply from the left, which costs nothing where this part only selects columns."""
+        own, columns = self.repeated(matrix.shape[1]), self.columns
+        if sparse.issparse(own):
+            used = used_columns(own)
+            selects = len(used) == own.nnz == own.shape[0] and (np.diff(own.indptr) == 1).all()
+            if selects and (own.data == 1).all():
+                return _Part(matrix, columns[own.indices])
+            own, columns = own[:, used], columns[used]
+        if not (sparse.issparse(matrix) and sparse.issparse(own)):
+            check_size(matrix.shape[0] * len(columns))
+        return _Part(matrix @ own, columns)
+
+
+def _merge(placed: Sequence[tuple[Any, _Part]], height: int, columns: Array) -> Matrix:
+    """Add up parts, each on its own rows, into a matrix that has the sorted `columns`."""
+    shape = height, len(columns)
+    heights = [height if type(rows) is slice else len(rows) for rows, _ in placed]
+    if len(placed) == 1 and np.array_equal(placed[0][1].columns, columns) and heights[0] == height:
+        return placed[0][1].repeated(height)
+    nonzeros = sum(
+        part.matrix.size * own // part.matrix.shape[0]
+        for (_, part), own in zip(placed, heights, strict=True)
+    )
+    check_size(nonzeros)
+    if is_worth_sparse(shape, nonzeros):
+        triples = [(np.empty(0), np.empty(0, int), np.empty(0, int))]
+        for (rows, part), own in zip(placed, heights, strict=True):
+            entries = sparse.coo_array(part.repeated(own))
+            at = np.searchsorted(columns, part.columns[entries.col])
+            triples.append((entries.data, entries.row if own == height else rows[entries.row], at))
+        data, *entry = map(np.concatenate, zip(*triples, strict=True))
+        return sparse.csr_array((data, tuple(entry)), shape=shape)
+    merged, written = np.zeros(shape), np.zeros(len(columns), bool)
+    for rows, part in placed:
+        block, at = part.matrix, np.searchsorted(columns, part.columns)
+        if sparse.issparse(block):
+            used = used_columns(block)
+            block, at = block[:, used].toarray(), at[used]
+        if not len(at):
+            continue
+        index: Any = rows if type(rows) is slice else as_slice(rows), as_slice(at)
+        if slice not in map(type, index):
+            index = np.ix_(*index)
+        if written[at].any():
+            merged[index] += block
+        else:
+            merged[index] = block
+        written[at] = True
+    return merged
+
+
+def _propagate(tape: Tape, outputs: Array, needed: Needed, parameters: Array) -> Matrix:
+    """Carry the Jacobian forward in parts, so that a data matrix is never multiplied or copied."""
+    every = np.arange(len(parameters))
+    seed = embed(sparse.eye_array(len(every), format="csr"), parameters, tape.n_parameters)
+    known = {0: (np.arange(tape.n_parameters), [_Part(seed, every)])}
+
+    def gather(ids: Array) -> list[tuple[Any, _Part]]:
+        placed = []
+        for block, places, rows in tape.locate(ids):
+            kept, parts = known.get(block, (rows, []))
+            if parts and len(kept) <= kept[-1]:
+                rows = np.searchsorted(kept, rows)
+            placed += [(places, part.take(rows)) for part in parts]
+        return [(places, part) for places, part in placed if part.matrix.size]
+
+    def merged(placed: list[tuple[Any, _Part]], height: int) -> list[_Part]:
+        if len(placed) <= 4 and all(type(places) is slice for places, _ in placed):
+            return [part for _, part in placed]
+        columns = np.unique(np.concatenate([part.columns for _, part in placed]))
+        return [_Part(_merge(placed, height, columns), columns)]
+
+    for block, rows, step in needed:
+        if type(step) is Dot:
+            parts = [part.after(step.matrix) for part in merged(gather(step.ids), len(step.ids))]
+        elif step.is_linear:
+            terms = [(merged(gather(ids), len(ids)), weights) for ids, weights in step.terms()]
+            parts = [part.scale(weights) for own, weights in terms for part in own]
+        else:
+            continue
+        known[block] = rows, merged([(slice(None), part) for part in parts], len(rows))
+    return _merge(gather(outputs), len(outputs), every)
+
+
+def design_matrix(tape: Tape, outputs: Array, needed: Needed, parameters: Array) -> Matrix:
+    """Return the Jacobian of `outputs` in the sorted `parameters`, which enter only linearly."""
+    count = len(parameters)
+    if not count or not len(outputs):
+        return np.zeros((len(outputs), count))
+    elements = tape.n_parameters + len(outputs) + sum(len(rows) for _, rows, _ in needed)
+    if count * elements > DENSE_TANGENTS_PER_STEP * len(needed):
+        return _propagate(tape, outputs, needed, parameters)
+    others = np.setdiff1d(np.arange(tape.n_parameters), parameters, assume_unique=True)
+    program = Program(tape, outputs, others, parameters, needed)
+    _, columns = program.differentiate(
+        np.ones((len(others), 1)), np.ones((count, 1)), np.eye(count)
+    )
+    return np.broadcast_to(columns[:, :, 0].T, (len(outputs), count)).copy()

@@ -1,0 +1,171 @@
+"""The steps of a program, with their forward derivatives.
+
+Values are ``(elements, points)`` and tangents ``(directions, elements, points)``; the last two
+axes may have length one and broadcast. A tangent of None is zero.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from pymc_mee._graphs.tracing.scalars import Stepwise, log1mexp, softplus
+from pymc_mee._utils.typing import Array, Matrix
+
+
+@dataclass(slots=True)
+class Take:
+    """Select rows by a slice or an index array."""
+
+    rows: Any
+
+    def __call__(self, x: Array) -> Array:
+        return x[..., self.rows, :] if type(self.rows) is slice else x.take(self.rows, axis=-2)
+
+
+@dataclass(slots=True)
+class Merge:
+    """Write each argument to its own rows."""
+
+    places: list[Any]
+    size: int
+
+    def __call__(self, *parts: Any) -> Array:
+        shapes = [part.shape for part in parts if part is not None]
+        merged = np.zeros((*shapes[0][:-2], self.size, max(shape[-1] for shape in shapes)))
+        for rows, part in zip(self.places, parts, strict=True):
+            if part is not None:
+                merged[..., rows, :] = part
+        return merged
+
+
+@dataclass(slots=True)
+class Multiply:
+    """Multiply by a constant matrix."""
+
+    matrix: Matrix
+
+    def __call__(self, x: Array) -> Array:
+        if x.ndim == 2:
+            return self.matrix @ x
+        product = self.matrix @ x.swapaxes(0, 1).reshape(x.shape[1], -1)
+        return product.reshape(-1, len(x), x.shape[2]).swapaxes(0, 1)
+
+
+@dataclass(slots=True)
+class BlackBox:
+    """Call a function that may mix all rows."""
+
+    function: Callable[[Array], Array]
+
+    def __call__(self, x: Array) -> Array:
+        return self.function(x)
+
+
+# Each takes the result and then the arguments.
+_PARTIALS: dict[Any, Sequence[Callable[..., Any]]] = {
+    np.exp: [lambda y, x: y],
+    np.expm1: [lambda y, x: np.exp(x)],
+    np.log: [lambda y, x: 1 / x],
+    np.log1p: [lambda y, x: 1 / (1 + x)],
+    np.log2: [lambda y, x: 1 / (x * np.log(2))],
+    np.log10: [lambda y, x: 1 / (x * np.log(10))],
+    np.square: [lambda y, x: 2 * x],
+    np.sqrt: [lambda y, x: 0.5 / y],
+    np.reciprocal: [lambda y, x: -y * y],
+    np.abs: [lambda y, x: np.sign(x)],
+    np.sin: [lambda y, x: np.cos(x)],
+    np.cos: [lambda y, x: -np.sin(x)],
+    np.tan: [lambda y, x: 1 + y * y],
+    np.tanh: [lambda y, x: np.cosh(x) ** -2],
+    np.arctan: [lambda y, x: 1 / (1 + x * x)],
+    np.power: [lambda y, x, p: p * x ** (p - 1), lambda y, x, p: special.xlogy(y, x)],
+    np.maximum: [lambda y, a, b: a >= b, lambda y, a, b: a < b],
+    np.minimum: [lambda y, a, b: a <= b, lambda y, a, b: a > b],
+    np.mod: [lambda y, a, b: 1.0, lambda y, a, b: -(a // b)],
+    np.logaddexp: [lambda y, a, b: np.exp(a - y), lambda y, a, b: np.exp(b - y)],
+    special.expit: [lambda y, x: y * special.expit(-x)],
+    special.log_expit: [lambda y, x: special.expit(-x)],
+    special.erf: [lambda y, x: 2 / np.sqrt(np.pi) * np.exp(-x * x)],
+    special.erfc: [lambda y, x: -2 / np.sqrt(np.pi) * np.exp(-x * x)],
+    special.gammaln: [lambda y, x: special.psi(x)],
+    softplus: [lambda y, x: special.expit(x)],
+    log1mexp: [lambda y, x: -1 / np.expm1(-x)],
+}
+_STEPS = (np.floor, np.ceil, np.trunc, np.around, np.sign, np.floor_divide)
+
+
+def _slope(function: Callable[[Array], Array], x: Array, direction: Any, step: Array) -> Array:
+    """Differentiate along `direction` by central differences, at the step that agrees best."""
+
+    def difference(h: Array) -> Array:
+        return (function(x + h * direction) - function(x - h * direction)) / (2 * h)
+
+    coarse = [difference(step / 4**level) for level in range(7)]
+    refined = np.array(coarse[1:]) + np.diff(coarse, axis=0) / 15
+    gaps = np.nan_to_num(np.abs(np.diff(refined, axis=0)), nan=np.inf)
+    # Rounding grows as the step shrinks, and may make two small steps agree by chance.
+    rounding = np.finfo(float).eps * np.abs(function(x)) / step
+    best = np.argmin(gaps + np.multiply.outer(4.0 ** np.arange(2, 7), rounding), axis=0)
+    return np.take_along_axis(refined[1:], best[None], axis=0)[0]
+
+
+def _first_step(x: Array) -> Array:
+    return 0.02 * np.where(np.abs(x) > 1e-8, np.abs(x), 1.0)
+
+
+def _partial(function: Any, place: int, result: Array, arguments: list[Array]) -> Any:
+    if function in _PARTIALS:
+        return _PARTIALS[function][place](result, *arguments)
+
+    def varied(x: Array) -> Array:
+        return function(*arguments[:place], x, *arguments[place + 1 :])
+
+    return _slope(varied, arguments[place], 1.0, _first_step(arguments[place]))
+
+
+def _push_black_box(kernel: BlackBox, x: Array, tangent: Array) -> Array:
+    """Differentiate at one point, in each direction that moves an argument."""
+    directions = tangent[:, :, 0].T
+    step = (_first_step(x) / np.abs(directions)).min(axis=0)
+    moving = np.isfinite(step)
+    result = np.zeros((len(tangent), len(kernel(x)), 1))
+    if moving.any():
+        result[moving, :, 0] = _slope(kernel, x, directions[:, moving], step[moving]).T
+    return result
+
+
+def _sum(terms: list[Any]) -> Any:
+    return reduce(np.add, terms) if terms else None
+
+
+def push(kernel: Any, result: Array, arguments: list[Array], tangents: list[Any]) -> Any:
+    """Return the tangent of a step's result, given at least one among its arguments."""
+    moving = [(place, tangent) for place, tangent in enumerate(tangents) if tangent is not None]
+    if kernel is np.multiply:
+        return _sum([tangent * arguments[1 - place] for place, tangent in moving])
+    if kernel is np.add:
+        return _sum([tangent for _, tangent in moving])
+    if kernel is np.subtract:
+        return _sum([-tangent if place else tangent for place, tangent in moving])
+    if kernel is np.negative:
+        return -tangents[0]
+    if kernel is np.divide:
+        return _sum([-result * t if place else t for place, t in moving]) / arguments[1]
+    if kernel is np.where:
+        branches = [0.0 if tangent is None else tangent for tangent in tangents[1:]]
+        return np.where(arguments[0], *branches) if moving[-1][0] else None
+    if isinstance(kernel, Merge):
+        return kernel(*tangents)
+    if isinstance(kernel, Take | Multiply | BlackBox):
+        [x], [tangent] = arguments, tangents
+        if tangent.shape[1] != len(x):
+            tangent = np.broadcast_to(tangent, (len(tangent), len(x), tangent.shape[2]))
+        return _push_black_box(kernel, x, tangent) if type(kernel) is BlackBox else kernel(tangent)
+    if isinstance(kernel, Stepwise) or kernel in _STEPS:
+        return None
+    slope = partial(_partial, kernel, result=result, arguments=arguments)
+    return _sum([np.where(t == 0, 0.0, t * slope(place)) for place, t in moving])

@@ -1,0 +1,189 @@
+"""Rules for matrix products, convolutions, linear solves and batches of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from numpy.lib.stride_tricks import sliding_window_view
+from pytensor.sparse import math as sparse_math
+from pytensor.tensor import linalg
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.fft import IRFFTOp, RFFTOp
+from pytensor.tensor.math import Dot
+from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
+from scipy import sparse
+
+from pymc_mee._graphs.tracing.interpreter import Failure, Scope, lower, require_constant
+from pymc_mee._graphs.tracing.rules.opaque import PointByPoint, call_batched, lower_opaque, perform
+from pymc_mee._graphs.tracing.symbolic import (
+    Symbolic,
+    Value,
+    apply,
+    broadcast,
+    concatenate,
+    find_tape,
+    matmul,
+    move,
+    stack,
+    total,
+)
+from pymc_mee._graphs.tracing.tape import check_size
+from pymc_mee._utils.typing import Array
+
+
+def _dot(left: Value, right: Value) -> Value:
+    """Multiply matrices or vectors."""
+    rows = left[None] if left.ndim == 1 else left
+    product = matmul(rows, right[:, None] if right.ndim == 1 else right)
+    return product.reshape(left.shape[:-1] + right.shape[1:])
+
+
+@lower.register(Dot)
+def _dense_dot(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    return [_dot(*values)]
+
+
+@lower.register(sparse_math.Dot | sparse_math.StructuredDot)
+def _sparse_dot(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    if find_tape(values) is None or not any(map(sparse.issparse, values)):
+        return lower_opaque(op, node, values, scope)
+    return [_dot(*values)]
+
+
+@lower.register(Convolve1d | Convolve2d)
+def _convolve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    if find_tape(values) is None:
+        return lower_opaque(op, node, values, scope)
+    require_constant(values[2])
+    kernel, signal = sorted(values[:2], key=lambda value: value.size)
+    for axis in range(signal.ndim if values[2] else 0):
+        lengths = list(signal.shape)
+        lengths[axis] = kernel.shape[axis] - 1
+        signal = concatenate([np.zeros(lengths), signal, np.zeros(lengths)], axis)
+    check_size(signal.size * kernel.size)
+    windows = move(lambda x: sliding_window_view(x, kernel.shape), signal)
+    result = _dot(windows.reshape((-1, kernel.size)), kernel.reshape(-1)[::-1])
+    return [result.reshape(windows.shape[: kernel.ndim])]
+
+
+@lower.register(RFFTOp | IRFFTOp)
+def _fourier(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    """Multiply by the matrix of the transform, which shows that it is linear."""
+    signals, lengths = values
+    if type(signals) is not Symbolic:
+        return lower_opaque(op, node, values, scope)
+    require_constant(lengths)
+    count, size = signals.shape[0], signals[0].size
+    check_size(2 * size * size)
+    [basis] = perform(node, [np.eye(size).reshape(size, *signals.shape[1:]), lengths])
+    product = matmul(signals.reshape((count, size)), basis.reshape(size, -1))
+    return [product.reshape((count, *basis.shape[1:]))]
+
+
+@lower.register(linalg.BlockDiagonal)
+def _block_diagonal(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    bands = [
+        [b if i == j else np.zeros((a.shape[0], b.shape[1])) for j, b in enumerate(values)]
+        for i, a in enumerate(values)
+    ]
+    return [concatenate([concatenate(band, 1) for band in bands])]
+
+
+@dataclass
+class _Stacked:
+    """A function of a stack of matrices, where one bad matrix gives NaN for itself alone."""
+
+    function: Any
+    shape: tuple[int, ...]
+
+    def __call__(self, matrices: Array) -> list[Array]:
+        try:
+            return [self.function(matrices)]
+        except ValueError:
+            return PointByPoint(lambda matrix: [self.function(matrix)], [self.shape])(matrices)
+
+
+def _matrix_function(function: Any, matrix: Value, shape: tuple[int, ...]) -> Value:
+    if type(matrix) is not Symbolic:
+        return function(matrix)
+    return call_batched(_Stacked(function, shape), [matrix], [shape])[0]
+
+
+def _inverse(matrix: Value) -> Value:
+    return _matrix_function(np.linalg.inv, matrix, matrix.shape)
+
+
+def _triangle(matrix: Value, *, lower: bool) -> Array:
+    mask = np.tri(matrix.shape[0], dtype=bool)
+    return mask if lower else mask.T
+
+
+@lower.register(linalg.MatrixInverse | linalg.Det | linalg.Expm | linalg.Cholesky)
+def _of_matrix(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    [matrix] = values
+    if type(matrix) is not Symbolic:
+        return lower_opaque(op, node, values, scope)
+    if isinstance(op, linalg.Det):
+        return [_matrix_function(np.linalg.det, matrix, ())]
+    if isinstance(op, linalg.Cholesky):
+        axes = (0, 1) if op.lower else (1, 0)
+        factor = _matrix_function(np.linalg.cholesky, matrix.transpose(axes), matrix.shape)
+        return [factor.transpose(axes)]
+    function = scipy.linalg.expm if isinstance(op, linalg.Expm) else np.linalg.inv
+    return [_matrix_function(function, matrix, matrix.shape)]
+
+
+@lower.register(linalg.Solve | linalg.SolveTriangular | linalg.CholeskySolve)
+def _solve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    """Multiply by the inverse, which shows that the solution is linear in the right-hand side."""
+    if find_tape(values) is None:
+        return lower_opaque(op, node, values, scope)
+    matrix, right = values
+    size, stored = matrix.shape[0], _triangle(matrix, lower=op.lower)
+    structure = getattr(op, "assume_a", "triangular")
+    if structure == "triangular":
+        matrix = apply(np.where, stored, matrix, np.array(0.0))
+        if getattr(op, "unit_diagonal", False):
+            matrix = apply(np.where, np.eye(size, dtype=bool), np.array(1.0), matrix)
+    elif structure[:3] in ("sym", "her", "pos"):
+        matrix = apply(np.where, stored, matrix, matrix.transpose())
+    elif structure in ("diagonal", "tridiagonal"):
+        distance = np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
+        matrix = apply(np.where, distance <= (structure != "diagonal"), matrix, np.array(0.0))
+    inverse = _inverse(matrix)
+    if isinstance(op, linalg.CholeskySolve):
+        inverse = inverse if op.lower else inverse.transpose()
+        return [_dot(inverse.transpose(), _dot(inverse, right))]
+    return [_dot(inverse, right)]
+
+
+@lower.register(Blockwise)
+def _blockwise(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    depth = op.batch_ndim(node)
+    batch = np.broadcast_shapes(*(value.shape[:depth] for value in values))
+    if isinstance(op.core_op, Dot) and (batch or find_tape(values) is None):
+        return [_batched_matmul(*values)]
+    if 0 in batch:
+        return lower_opaque(op, node, values, scope)
+    types = [x.type.clone(shape=x.type.shape[depth:]) for x in node.inputs]
+    core = op.core_op.make_node(*(core_type() for core_type in types))
+    values = [broadcast(value, batch + value.shape[depth:]) for value in values]
+    results = [
+        Scope(zip(core.inputs, [v[(*at, ...)] for v in values], strict=True)).results(core)
+        for at in np.ndindex(batch)
+    ]
+    for result in results:
+        if type(result[0]) is Failure:
+            return result
+    return [stack(parts).reshape(batch + parts[0].shape) for parts in zip(*results, strict=True)]
+
+
+def _batched_matmul(left: Value, right: Value) -> Value:
+    if find_tape([left, right]) is None:
+        return np.matmul(left, right)
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(f"shapes {left.shape} and {right.shape} cannot be multiplied")
+    columns = move(lambda x: np.swapaxes(x, -1, -2), right)
+    return total(apply(np.multiply, left[..., None, :], columns[..., None, :, :]))

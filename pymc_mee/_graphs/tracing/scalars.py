@@ -1,0 +1,125 @@
+"""Vectorised float64 forms of PyTensor's scalar operations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+from pytensor import scalar as ps
+from pytensor.tensor.math import MulWithoutZeros
+from scipy import special
+
+from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, broadcast, find_tape
+from pymc_mee._utils.typing import Array
+
+
+def widen(value: Any) -> Any:
+    """Return numeric data as float64, int64, complex128 or bool, and anything else as it is."""
+    if not isinstance(value, np.ndarray | np.generic | float | int):
+        return value
+    array = np.asarray(value)
+    return array.astype(wide_dtype(array.dtype), copy=False)
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """Return the type in which values of `dtype` are computed."""
+    return {"f": float, "i": np.int64, "u": np.int64, "c": complex}.get(np.dtype(dtype).kind, dtype)
+
+
+def softplus(x: Array) -> Array:
+    """Return log(1 + exp(x))."""
+    return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
+
+
+def log1mexp(x: Array) -> Array:
+    """Return log(1 − exp(x))."""
+    return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def _round_half_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return whole + np.trunc(2 * (x - whole))
+
+
+def _clip(x: Array, lower: Array, upper: Array) -> Array:
+    return np.where(x < lower, lower, np.minimum(x, upper))
+
+
+def _polygamma(order: Array, x: Array) -> Array:
+    return special.polygamma(np.asarray(order).astype(int), x)
+
+
+def _multiply_without_zeros(x: Array, y: Array) -> Array:
+    return np.where(x == 0, y, np.where(y == 0, x, x * y))
+
+
+def _one_by_one(op: Any, dtype: Any, *arguments: Array) -> Array:
+    return np.vectorize(op.impl, otypes=[dtype])(*arguments)
+
+
+@dataclass(frozen=True)
+class Stepwise:
+    """An operation with integer or boolean results, on the floats that a tape holds."""
+
+    function: Callable[..., Array]
+    dtype: Any = float  # of the arguments
+
+    def __call__(self, *arguments: Array) -> Array:
+        typed = (argument.astype(self.dtype, copy=False) for argument in arguments)
+        return self.function(*typed).astype(float)
+
+
+_FUNCTIONS: dict[type, Callable[..., Array]] = {
+    MulWithoutZeros: _multiply_without_zeros,
+    ps.Clip: _clip,
+    ps.RoundHalfAwayFromZero: _round_half_away,
+    ps.math.Softplus: softplus,
+    ps.math.Log1mexp: log1mexp,
+    ps.math.PolyGamma: _polygamma,
+    ps.math.TriGamma: partial(_polygamma, np.array(1)),
+}
+_BITWISE = (ps.AND, ps.OR, ps.XOR, ps.Invert)
+_VARIADIC = (ps.Add, ps.Mul, ps.Maximum, ps.Minimum, ps.AND, ps.OR, ps.XOR)
+
+
+def scalar_function(op: Any, dtype: str, *, symbolic: bool) -> Callable[..., Array]:
+    """Return the array function of a scalar Op whose result has type `dtype`."""
+    if type(op) not in _FUNCTIONS:
+        if getattr(op, "nfunc_spec", None) is None:
+            return partial(_one_by_one, op, float if symbolic else wide_dtype(dtype))
+        name = op.nfunc_spec[0]
+        _FUNCTIONS[type(op)] = resolve_name(name) if "." in name else getattr(np, name)
+    function = _FUNCTIONS[type(op)]
+    if symbolic and isinstance(op, _BITWISE):
+        return Stepwise(function, wide_dtype(dtype))
+    if symbolic and isinstance(op, ps.LogicalComparison | ps.FixedLogicalComparison):
+        return Stepwise(function)
+    return function
+
+
+def cast(value: Value, source: str, target: str) -> Value:
+    """Convert between kinds of number, never to a lower precision."""
+    if type(value) is not Symbolic:
+        return value.astype(wide_dtype(target), copy=False)
+    if target == "bool" and source != "bool":
+        return apply(Stepwise(np.not_equal), value, np.array(0.0))
+    return apply(np.trunc, value) if "int" in target and "float" in source else value
+
+
+def apply_scalar_op(op: Any, node: Any, values: list[Value]) -> Value:
+    """Apply a scalar Op with one output to arrays."""
+    dtype = node.outputs[0].type.dtype
+    if isinstance(op, ps.Cast | ps.Identity):
+        return cast(values[0], node.inputs[0].type.dtype, dtype)
+    if isinstance(op, ps.Second):
+        return broadcast(values[1], np.broadcast_shapes(values[0].shape, values[1].shape))
+    symbolic = find_tape(values) is not None
+    if not symbolic and dtype != "bool" and not isinstance(op, ps.Switch):
+        # NumPy would take the exponential of a bool in float16, and refuse 2 ** -1 in integers.
+        least = wide_dtype(dtype)
+        values = [v.astype(np.promote_types(v.dtype, least), copy=False) for v in values]
+    function = partial(apply, scalar_function(op, dtype, symbolic=symbolic))
+    result = reduce(function, values) if isinstance(op, _VARIADIC) else function(*values)
+    return result if type(result) is Symbolic else result.astype(wide_dtype(dtype), copy=False)

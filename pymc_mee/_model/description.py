@@ -1,0 +1,189 @@
+"""A model as it stood when it was read, and the problem that it poses."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_mee._graphs.tracing import Trace, evaluate, split_curve, trace
+from pymc_mee._graphs.traversal import sources
+from pymc_mee._model.families import read_prior
+from pymc_mee._model.latents import Latent, dependence_error, owners
+from pymc_mee._model.layout import Layout
+from pymc_mee._model.scales import Scale
+from pymc_mee._model.snapshot import Snapshot
+from pymc_mee._model.support import Givens
+from pymc_mee._numerics.laws import Law, Prior, Product, interval_noise, join_priors
+from pymc_mee._numerics.problem import Curve, Problem
+from pymc_mee._utils.axes import Axes, Shape
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+
+# The value of each scale variable, and of each automatic half-width under its Balance's name.
+type Scales = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """An observed variable: `values` = `curve` + noise."""
+
+    rv: Variable  # its distribution; the size may be implied
+    curve: Variable  # φ; broadcasts to the shape of `values`
+    values: Array  # NaN where missing
+    noise: Callable[..., Law] | None  # None where the half-width comes from the data
+    source: Variable  # the tensor that `values` were read from
+
+
+@dataclass(frozen=True)
+class Description:
+    """A frozen model.
+
+    Its tensors are a private copy of the model's graph. They depend on the data, on the random
+    variables of `scales`, and on those of `latents`, which are independent and make up θ. A free
+    variable with a prior of its own is its own latent, under the same name.
+    """
+
+    axes: Axes
+    latents: Mapping[str, Latent]
+    scales: Mapping[str, Scale]
+    spreads: Mapping[Variable, Variable]  # a latent's variable -> the spread that multiplies it
+    free: Mapping[str, Variable]  # the user's free variables, scales included
+    observations: Mapping[str, Observation]
+    deterministics: Mapping[str, Variable]
+    data: Mapping[str, Variable]  # the `pm.Data` variables
+    constant_data: Sequence[str]  # those of them that hold no observations
+    dim_lengths: Mapping[str, Variable]
+    source: Snapshot  # the model as it was written, with its priors on the scales
+    overrides: Givens = field(default_factory=dict)  # values that replace the data as read
+
+    @cached_property
+    def parameters(self) -> Layout:
+        """The layout of θ."""
+        return Layout({name: latent.shape for name, latent in self.latents.items()}, self.axes)
+
+    @cached_property
+    def rows(self) -> Layout:
+        """The layout of the observations, missing ones included."""
+        return Layout({name: x.values.shape for name, x in self.observations.items()}, self.axes)
+
+    @cached_property
+    def observed(self) -> Array:
+        """The observations as one flat vector."""
+        return self.rows.join({name: x.values for name, x in self.observations.items()})
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """The free variables, the Deterministics, and the mean of each observed variable."""
+        means = {k: x.curve + pt.zeros(x.values.shape) for k, x in self.observations.items()}
+        return {**self.free, **self.deterministics, **means}
+
+    @property
+    def automatic(self) -> list[str]:
+        """The observed variables with ``noise="auto"``."""
+        return [name for name, x in self.observations.items() if x.noise is None]
+
+    def givens(self, scales: Scales) -> Givens:
+        """Return the values that, with θ, determine every tensor."""
+        return self.overrides | {scale.rv: scales[name] for name, scale in self.scales.items()}
+
+    def evaluate(self, tensors: Sequence[Variable], scales: Scales) -> list[Array]:
+        """Compute tensors that use at most the shapes of the latents."""
+        return evaluate(tensors, self._stand_ins | self.givens(scales))
+
+    def trace(self, tensors: Sequence[Variable], scales: Scales) -> Trace:
+        """Return tensors as a function of θ."""
+        latents = self.latents.values()
+        shapes = [x.shape for x in latents]
+        return trace(tensors, [x.rv for x in latents], self.givens(scales), shapes=shapes)
+
+    def trace_curve(self, scales: Scales) -> Trace:
+        """Return φ, with one entry for each row."""
+        means = [x.curve for x in self.observations.values()]
+        shapes = list(self.rows.shapes.values())
+        traced = self.trace(means, scales)
+        if traced.shapes == shapes:
+            return traced
+        for name, found, wanted in zip(self.observations, traced.shapes, shapes, strict=True):
+            _check_shapes(name, found, wanted)
+        fitted = zip(means, traced.shapes, shapes, strict=True)
+        return self.trace(
+            [pt.broadcast_to(pt.specify_shape(x, own), shape) for x, own, shape in fitted], scales
+        )
+
+    def prior(self, scales: Scales) -> Prior:
+        """Return the prior of θ."""
+        return join_priors(
+            [
+                read_prior(x.rv, self._fixed_only(scales, partial(dependence_error, x.owner)))
+                for x in self.latents.values()
+            ]
+        )
+
+    def noise(self, scales: Scales) -> Law:
+        """Return the reference law of the noise on every row."""
+        laws = [self.noise_of(name, scales) for name in self.observations]
+        if len(laws) == 1:
+            return laws[0]
+        spans = self.rows.slices.values()
+        return Product([(np.arange(s.start, s.stop), x) for s, x in zip(spans, laws, strict=True)])
+
+    def noise_of(self, name: str, scales: Scales) -> Law:
+        """Return the reference law of one observed variable's noise."""
+        observation = self.observations[name]
+        shape = observation.values.shape
+        if observation.noise is None:
+            half_width = np.full(observation.values.size, scales[name])
+            return interval_noise(-half_width, half_width)
+        fixed_only = self._fixed_only(scales, partial(_noise_error, name))
+        return observation.noise(fixed_only, shape, partial(self.axes.label, name, shape))
+
+    def curve(self, scales: Scales) -> Curve:
+        """Return φ in terms. It is NaN on a missing row whose predictors are missing too."""
+        labels, required = (self.parameters.label, self.rows.label), ~np.isnan(self.observed)
+        prior = self.prior(scales)
+        return split_curve(self.trace_curve(scales), prior, *labels, required)
+
+    def problem(
+        self, scales: Scales, noise_weight: float = 1.0, curve: Curve | None = None
+    ) -> Problem:
+        """Return the problem at these scales. Pass their `curve` to save tracing it again."""
+        curve = self.curve(scales) if curve is None else curve
+        weights = np.where(np.isnan(self.observed), 0.0, noise_weight)
+        return Problem(curve, self.observed, self.noise(scales), weights, self.rows.label)
+
+    def _fixed_only(
+        self, scales: Scales, refusal: Callable[[str], ModelError]
+    ) -> Callable[[Sequence[Any]], list[Array]]:
+        """Return an evaluator that refuses tensors which depend on θ."""
+
+        def checked(tensors: Sequence[Any]) -> list[Array]:
+            symbolic = [x for x in tensors if isinstance(x, Variable)]
+            if not sources(symbolic, self._stand_ins).isdisjoint(self._stand_ins):
+                raise refusal(owners(symbolic, self.latents.values()))
+            return self.evaluate(tensors, scales)
+
+        return checked
+
+    @cached_property
+    def _stand_ins(self) -> Givens:
+        return {x.rv: np.ones(x.shape) for x in self.latents.values()}
+
+
+def _noise_error(name: str, parameters: str) -> ModelError:
+    return ModelError(
+        f"The noise of '{name}' depends on the parameter {parameters}, but must be known before "
+        "the parameters are. Write relative errors from the data: noise=0.05 * abs(observed)."
+    )
+
+
+def _check_shapes(name: str, mean: Shape, observed: Shape) -> None:
+    pairs = zip(mean[::-1], observed[::-1], strict=False)
+    if len(mean) > len(observed) or any(own not in (1, wanted) for own, wanted in pairs):
+        raise ModelError(
+            f"The mean of '{name}' has shape {mean}, but its observations have shape {observed}. "
+            "Give both the same shape; after pm.set_data, update the observations too."
+        )

@@ -1,0 +1,1 @@
+"""The problem, its laws, its dual and its solver, in NumPy and free of PyMC."""

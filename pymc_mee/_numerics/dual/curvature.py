@@ -1,0 +1,192 @@
+"""Solves with the dual's Hessian, H = F Fᵀ + diag(d), in the smaller of its two dimensions."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._numerics.dual.factorizations import Ridge, SemidefiniteGram
+from pymc_mee._numerics.dual.sparse_gram import SparseGram
+from pymc_mee._utils.typing import Array, Matrix
+
+_SPARSE_FLOOR = 1e-10  # the variance lent to an exact balance, as a share of its row's
+_SPARSE_CHUNK = 256
+
+
+@dataclass
+class Curvature(ABC):
+    """H for F = matrix · diag(scale). A row with infinite d is left out, and solves to 0."""
+
+    matrix: Matrix
+    scale: Array
+    diagonal: Array
+    hard: Array  # rows whose d is zero or next to it
+    unit: Array  # each row's natural size
+
+    @staticmethod
+    def of(matrix: Matrix, scale: Array, diagonal: Array, hard: Array, unit: Array) -> "Curvature":
+        kind = SparseCurvature if sparse.issparse(matrix) else DenseCurvature
+        return kind(matrix, scale, diagonal, hard, unit)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @abstractmethod
+    def solve(
+        self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
+    ) -> tuple[Array, Array]:
+        """Return x = H⁻¹(rhs + F shift) and z = Fᵀx − shift, for columns of right-hand sides.
+
+        Where H is singular, x is the shortest solution. Given the `rounding` of each row of `rhs`,
+        a part of it that no x can meet gives an enormous x along the direction that proves so.
+        """
+
+    @abstractmethod
+    def leverage(self) -> Array:
+        """Return 1 − d·diag(H⁻¹), and 0 on rows that are left out."""
+
+    @abstractmethod
+    def log_det(self) -> float:
+        """Return the log of the product of H's nonzero eigenvalues."""
+
+    def times(self, columns: Array) -> Array:
+        used = np.isfinite(self.diagonal)[:, None]
+        inner = self.scale[:, None] ** 2 * (self.matrix.T @ (used * columns))
+        return used * (self.matrix @ inner) + np.where(used, self.diagonal[:, None], 0) * columns
+
+
+class DenseCurvature(Curvature):
+    """Noisy rows are eliminated by a ridge regression when they outnumber F's columns."""
+
+    @cached_property
+    def _precision(self) -> Array:
+        """1/d on the eliminated rows and 0 on the rest; empty if none is eliminated."""
+        noisy = ~self.hard & np.isfinite(self.diagonal)
+        if not 0 < len(self.scale) < np.count_nonzero(noisy):
+            return np.zeros(0)
+        return 1 / (
+            np.where(self.hard, np.inf, self.diagonal) if self.hard.any() else self.diagonal
+        )
+
+    @cached_property
+    def _ridge(self) -> Ridge | None:
+        return Ridge.of(self.matrix, self.scale, self._precision) if self._precision.size else None
+
+    @cached_property
+    def _kept(self) -> Array:
+        return np.flatnonzero(np.isfinite(self.diagonal) & (self._ridge is None or self.hard))
+
+    @cached_property
+    def _schur(self) -> SemidefiniteGram:
+        root = self.matrix[self._kept]
+        root *= self.scale
+        if self._ridge is not None:
+            root = self._ridge.whiten(root.T).T
+        return SemidefiniteGram(root, self.diagonal[self._kept], self.unit[self._kept])
+
+    def solve(
+        self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
+    ) -> tuple[Array, Array]:
+        solution, inner = self._solve_once(rhs, shift, rounding)
+        if self._ridge is not None and self._ridge.is_stiff:
+            # x carries the rounding of a huge right-hand side, which Fᵀ would magnify. z does not.
+            gap = inner - self.scale[:, None] * (self.matrix.T @ solution)
+            solution += self._solve_once(0 * rhs, gap if shift is None else gap + shift, None)[0]
+        return solution, inner
+
+    def _solve_once(
+        self, rhs: Array, shift: Array | None, rounding: Array | None
+    ) -> tuple[Array, Array]:
+        ridge, kept = self._ridge, self._kept
+        inner = np.zeros((len(self.scale), rhs.shape[1])) if shift is None else -shift
+        if ridge is not None:
+            inner = ridge.whiten(inner) + ridge.project(rhs)
+        if kept.size:
+            on_kept, pulled = self._schur.solve(
+                rhs[kept] - self._schur.root @ inner, None if rounding is None else rounding[kept]
+            )
+            inner = inner + pulled
+        solution, inner = (np.zeros(rhs.shape), inner) if ridge is None else ridge.back(rhs, inner)
+        if kept.size:
+            solution[kept] = on_kept
+        return solution, inner
+
+    def leverage(self) -> Array:
+        leverage = np.zeros(len(self.diagonal))
+        if self._ridge is not None:
+            for rows, basis in self._ridge.basis_chunks():
+                leverage[rows] = np.einsum("ij,ij->i", basis, basis)
+                if self._kept.size:
+                    pulled = self._schur.solve(self._schur.root @ basis.T)[1]
+                    leverage[rows] -= np.einsum("ij,ji->i", basis, pulled)
+        if self._kept.size:
+            leverage[self._kept] = 1 - self.diagonal[self._kept] * self._schur.inverse_diagonal()
+        return leverage
+
+    def log_det(self) -> float:
+        total = self._schur.log_det() if self._kept.size else 0.0
+        if self._ridge is not None:
+            total += self._ridge.log_det() - np.log(self._precision[self._precision > 0]).sum()
+        return float(total)
+
+
+class SparseCurvature(Curvature):
+    """Normal equations of A = D^(−1/2) F. Exact balances are lent a trace of noise."""
+
+    @cached_property
+    def _row_weight(self) -> Array:
+        spread = self.matrix.power(2) @ self.scale**2 + (1e-3 * self.unit) ** 2
+        floor = np.where(self.hard, _SPARSE_FLOOR * spread, 0)
+        return 1 / np.sqrt(np.maximum(self.diagonal, floor))
+
+    @cached_property
+    def _weighted(self) -> Matrix:
+        return sparse.csr_array(self.matrix * self._row_weight[:, None] * self.scale)
+
+    @property
+    def _tall(self) -> bool:
+        return bool(self.matrix.shape[0] > self.matrix.shape[1])
+
+    @cached_property
+    def _gram(self) -> SparseGram:
+        """I + AᵀA or I + AAᵀ, whichever is smaller."""
+        weighted = self._weighted if self._tall else self._weighted.T
+        return SparseGram(weighted.T @ weighted + sparse.eye_array(weighted.shape[1]))
+
+    def solve(
+        self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
+    ) -> tuple[Array, Array]:
+        weighted, inverse = self._weighted, self._gram.solve
+        scaled = self._row_weight[:, None] * rhs
+        if shift is not None:
+            scaled = scaled + weighted @ shift
+        if self._tall:
+            # The subtraction cancels on stiff rows; one round of refinement restores the digits.
+            solution = scaled - weighted @ inverse(weighted.T @ scaled)
+            left = scaled - solution - weighted @ (weighted.T @ solution)
+            solution += left - weighted @ inverse(weighted.T @ left)
+        else:
+            solution = inverse(scaled)
+        inner = weighted.T @ solution
+        return self._row_weight[:, None] * solution, inner if shift is None else inner - shift
+
+    def leverage(self) -> Array:
+        weighted, inverse = self._weighted, self._gram.solve
+        size = min(weighted.shape)
+        leverage = np.zeros(weighted.shape[0])
+        for first in range(0, size, _SPARSE_CHUNK):
+            columns = np.arange(first, min(first + _SPARSE_CHUNK, size))
+            solved = inverse(np.eye(size, len(columns), -first))
+            if self._tall:
+                leverage += (weighted[:, columns] * (weighted @ solved)).sum(axis=1)
+            else:
+                leverage[columns] = 1 - solved[columns, columns - first]
+        return np.where(self.diagonal == 0, 1.0, leverage)
+
+    def log_det(self) -> float:
+        return float(
+            self._gram.log_det() - 2 * np.log(self._row_weight[self._row_weight > 0]).sum()
+        )

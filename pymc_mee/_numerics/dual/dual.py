@@ -1,0 +1,233 @@
+"""The convex dual D(λ) = log 𝒫(λ) + Σ log 𝒬(λ) + λ·y, whose minimum meets the balances."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.factorizations import CONSISTENT
+from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, sparse_root, times_root
+from pymc_mee._numerics.laws.base import Law
+from pymc_mee._utils.matrices import best_storage, dense, times_columns
+from pymc_mee._utils.typing import Array, Matrix
+
+EPS = float(np.finfo(float).eps)
+
+
+class Move(NamedTuple):
+    """A vector in the space of λ, with its image η = designᵀλ for each term.
+
+    The images are carried along and not recomputed, as the product cancels in stiff problems.
+    """
+
+    multipliers: Array
+    etas: list[Array]
+
+    def minus(self, other: "Move") -> "Move":
+        etas = [mine - theirs for mine, theirs in zip(self.etas, other.etas, strict=True)]
+        return Move(self.multipliers - other.multipliers, etas)
+
+
+class Balances:
+    """The data side of the dual: the observations, their noise and their weights."""
+
+    def __init__(self, observed: Array, baseline: Array, noise: Law, weights: Array) -> None:
+        self.noise, self.weights = noise, weights
+        self.target = observed - baseline - noise.center
+        self.magnitude = np.abs(observed) + np.abs(baseline)
+        self.noiseless = noise.scale == 0
+        self.least_variance = (1e-14 * noise.scale) ** 2  # keeps a saturated row's weight finite
+        self.coupled = noise.grouped
+        # An inequality confines its multiplier to the half-line of this sign.
+        rows = np.flatnonzero(self.noiseless)
+        sign = np.isinf(noise.upper[rows]).astype(float) - np.isinf(noise.lower[rows])
+        self.inequalities, self.sign = rows[sign != 0], sign[sign != 0]
+
+    def tilt(self, multipliers: Array) -> TermMoments:
+        tilted = self.noise.tilt(multipliers / self.weights)
+        return TermMoments(multipliers, float(tilted.log_mgf @ self.weights), tilted.mean, tilted)
+
+
+@dataclass
+class DualPoint:
+    """The dual at one λ."""
+
+    dual: "Dual"
+    terms: list[TermMoments]
+    noise: TermMoments
+
+    @property
+    def position(self) -> Move:
+        return Move(self.noise.eta, [moments.eta for moments in self.terms])
+
+    @property
+    def parts(self) -> list[TermMoments]:
+        return [self.noise, *self.terms]
+
+    @property
+    def value(self) -> float:
+        linear = self.noise.eta @ self.dual.balances.target
+        total = sum(part.log_mgf for part in self.parts) + linear
+        return float(total) if np.isfinite(total) else np.inf
+
+    @cached_property
+    def gradient(self) -> Array:
+        """What is left of each balance: y − E[φ] − E[ξ]."""
+        gradient = self.dual.balances.target - self.noise.mean
+        for term, moments in zip(self.dual.terms, self.terms, strict=True):
+            gradient -= times_columns(term.design, moments.mean)
+        return gradient
+
+    @cached_property
+    def slack(self) -> Array:
+        """The inequalities that hold with λ = 0."""
+        rows, sign = self.dual.balances.inequalities, self.dual.balances.sign
+        return rows[(self.noise.eta[rows] == 0) & (sign * self.gradient[rows] >= 0)]
+
+    @cached_property
+    def imbalance(self) -> Array:
+        """The error of each balance, in its natural unit."""
+        imbalance = np.abs(self.gradient) / self.dual.unit
+        imbalance[self.slack] = 0
+        return imbalance
+
+    @cached_property
+    def rounding(self) -> Array:
+        """The error that floating point alone puts in `gradient`."""
+        size = self.dual.balances.magnitude + self.dual.unit
+        for term, moments in zip(self.dual.terms, self.terms, strict=True):
+            size = size + _absolute_product(term.design, np.abs(moments.mean))
+        return 4 * EPS * size
+
+    @cached_property
+    def roots(self) -> list[Matrix]:
+        return [term.root(at) for term, at in zip(self.dual.terms, self.terms, strict=True)]
+
+    def curvature(self, left_out: Array, damping: float = 0.0) -> Curvature:
+        """Return the Hessian without some rows, and with a relative `damping` on inequalities."""
+        balances, unit = self.dual.balances, self.dual.unit
+        diagonal = self.noise.detail.variance / balances.weights
+        np.maximum(diagonal, balances.least_variance, out=diagonal)
+        hard = balances.noiseless.copy()
+        designs, roots = [term.design for term in self.dual.terms], list(self.roots)
+        if balances.coupled.size:
+            hard[balances.coupled], diagonal[balances.coupled] = True, 0
+            root = sparse_root(balances.noise, self.noise.eta / balances.weights)
+            designs.append(root[:, balances.coupled])
+            roots.append(balances.weights[balances.coupled] ** -0.5)
+        matrix, scale = _side_by_side(designs, roots, len(unit))
+        if damping:
+            rows = balances.inequalities
+            diagonal[rows] = damping * (matrix[rows] ** 2 @ scale**2 + (1e-4 * unit[rows]) ** 2)
+        diagonal[left_out] = np.inf
+        return Curvature.of(matrix, scale, diagonal, hard, unit)
+
+
+class Dual:
+    """The balances and the terms of φ that must meet them."""
+
+    def __init__(self, balances: Balances, terms: Sequence[Term]) -> None:
+        self.balances, self.terms = balances, terms
+
+    @cached_property
+    def unit(self) -> Array:
+        """Each row's natural size: its noise, or else the spread of φ, or else its value."""
+        unit = np.array(self.balances.noise.scale, dtype=float)
+        rows = np.flatnonzero(self.balances.noiseless)
+        if rows.size:
+            spread = np.sqrt(sum((term.spread(rows) ** 2 for term in self.terms), 0 * unit[rows]))
+            unit[rows] = natural_size(spread, self.balances.magnitude[rows])
+        return unit
+
+    def at(self, position: Move) -> DualPoint:
+        terms = [term.tilt(eta) for term, eta in zip(self.terms, position.etas, strict=True)]
+        return DualPoint(self, terms, self.balances.tilt(position.multipliers))
+
+    def origin(self) -> Move:
+        etas = [np.zeros(term.design.shape[1]) for term in self.terms]
+        return Move(np.zeros(len(self.balances.target)), etas)
+
+    def lift(self, multipliers: Array, known: Sequence[Array] | None = None) -> Move:
+        """Return λ with its images, of which the leading entries may be `known`."""
+        etas = [term.design.T @ multipliers for term in self.terms]
+        for eta, leading in zip(etas, known or (), strict=False):
+            eta[: len(leading)] = leading
+        return Move(multipliers, etas)
+
+    def moved(self, start: Move, step: Move, length: float) -> DualPoint:
+        multipliers = start.multipliers + length * step.multipliers
+        rows = self.balances.inequalities
+        # Rounding may carry a multiplier that lands on 0 a little past it.
+        landed = np.abs(multipliers[rows]) <= 4 * EPS * np.abs(start.multipliers[rows])
+        multipliers[rows[landed]] = 0
+        etas = [eta + length * change for eta, change in zip(start.etas, step.etas, strict=True)]
+        return self.at(Move(multipliers, etas))
+
+    def margin(self, direction: Move, near: DualPoint) -> float:
+        """Return how far inside the reachable set the data lie along a direction.
+
+        The unit is the numerical uncertainty: below −1 the direction proves the data infeasible,
+        and up to 1 it puts them on the boundary.
+        """
+        multipliers, balances = direction.multipliers, self.balances
+        size = np.abs(multipliers)
+        tolerance = float(size @ (CONSISTENT * self.unit + 4 * EPS * balances.magnitude))
+        if not 0 < tolerance < np.inf:
+            return np.inf
+
+        def least(sign: float, noisy_rows_only: bool = False) -> float:
+            noise = extreme_point(balances.noise, sign * multipliers, self.unit, tolerance)
+            if noisy_rows_only:
+                noise[balances.noiseless] = 0
+            total = sign * multipliers @ noise
+            for term, eta in zip(self.terms, direction.etas, strict=True):
+                if total > -np.inf:
+                    total += term.lowest(sign * eta, tolerance)[0] @ (sign * eta)
+            return float(total)
+
+        # direction·target, rebuilt from a point that nearly balances, where nothing cancels
+        height = multipliers @ (near.gradient + near.noise.mean)
+        for eta, moments in zip(direction.etas, near.terms, strict=True):
+            height += eta[: len(moments.mean)] @ moments.mean
+        margin = (height - least(1)) / tolerance
+        # Along a redundant combination of balances nothing varies, so nothing is on a boundary.
+        if abs(margin) <= 1 and -least(-1, True) - least(1, True) < 1e3 * tolerance:
+            return np.inf
+        return float(margin) if np.isfinite(margin) else np.inf
+
+
+def natural_size(spread: Array, magnitude: Array) -> Array:
+    """Return the spread of each row, or its magnitude where the spread is mere rounding."""
+    return np.where(spread > 1e-12 * magnitude, spread, np.where(magnitude > 0, magnitude, 1.0))
+
+
+def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tuple[Matrix, Array]:
+    """Return F = [design @ root, ...] as a matrix and a scale for its columns."""
+    if len(designs) == 1 and roots[0].ndim == 1:
+        return designs[0], roots[0]
+    blocks = [
+        times_root(design, sparse.csr_array(root) if _stays_sparse(design, root) else root)
+        for design, root in zip(designs, roots, strict=True)
+    ]
+    if len(blocks) > 1 and any(map(sparse.issparse, blocks)):
+        matrix = best_storage(sparse.hstack([sparse.coo_array(block) for block in blocks]))
+    elif len(blocks) == 1:
+        matrix = best_storage(blocks[0])
+    else:
+        matrix = np.hstack([np.zeros((n_rows, 0)), *map(dense, blocks)])
+    return matrix, np.ones(matrix.shape[1])
+
+
+def _stays_sparse(design: Matrix, root: Matrix) -> bool:
+    return root.ndim == 2 and sparse.issparse(design) and design.shape[0] > 4 * design.shape[1]
+
+
+def _absolute_product(matrix: Matrix, vector: Array) -> Array:
+    if sparse.issparse(matrix):
+        return abs(matrix) @ vector
+    pieces = np.array_split(matrix, 1 + matrix.size // 2**16)
+    return np.concatenate([np.abs(piece) @ vector for piece in pieces])

@@ -1,0 +1,55 @@
+"""Solves with a sparse positive definite matrix, by the method that its pattern suits."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+from scipy import linalg, sparse
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.linalg import cg, splu
+
+from pymc_mee._utils.typing import Array, Matrix
+
+_SMALL = 200  # an order below which dense factors are quickest, whatever the pattern
+_ITERATIVE, _LARGEST_DENSE = 1000, 16_000
+_MOST_ITERATIONS, _MOST_COLUMNS = 1000, 8
+
+
+class SparseGram:
+    """Sparse factors where they stay sparse; else conjugate gradients, then dense factors."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix, self._size = sparse.csr_array(matrix), matrix.shape[0]
+        self._iterates = self._size > _ITERATIVE and self._fills_in
+
+    @cached_property
+    def _fills_in(self) -> bool:
+        """Whether the factors would be mostly full, judged by the narrowest band."""
+        matrix = self._matrix
+        place = np.argsort(reverse_cuthill_mckee(matrix, symmetric_mode=True))
+        widths = place - np.minimum.reduceat(place[matrix.indices], matrix.indptr[:-1])
+        return bool(widths.sum() > 0.1 * self._size**2)
+
+    @cached_property
+    def _factors(self) -> tuple[Callable[[Array], Array], Array]:
+        """The solve, and the pivots."""
+        if self._size < _SMALL or (self._size <= _LARGEST_DENSE and self._fills_in):
+            lu = linalg.lu_factor(self._matrix.toarray(), overwrite_a=True, check_finite=False)
+            return partial(linalg.lu_solve, lu, check_finite=False), np.diag(lu[0])
+        factors = splu(sparse.csc_array(self._matrix), permc_spec="COLAMD", diag_pivot_thresh=0)
+        return factors.solve, factors.U.diagonal()
+
+    def solve(self, rhs: Array) -> Array:
+        if self._iterates and rhs.shape[1] <= _MOST_COLUMNS:
+            jacobi = sparse.diags_array(1 / self._matrix.diagonal())
+            runs = [
+                cg(self._matrix, column, rtol=1e-13, maxiter=_MOST_ITERATIONS, M=jacobi)
+                for column in rhs.T
+            ]
+            self._iterates = not any(failed for _, failed in runs)
+            if self._iterates:
+                return np.column_stack([solution for solution, _ in runs])
+        return self._factors[0](rhs)
+
+    def log_det(self) -> float:
+        return float(np.log(np.abs(self._factors[1])).sum())

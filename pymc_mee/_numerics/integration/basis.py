@@ -1,0 +1,90 @@
+"""An orthonormal basis for φ on the nodes, whose rank is far below the number of observations."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from pymc_mee._utils.typing import Array
+
+_RELATIVE = 1e-13  # what a node may lose of its own length
+_SKETCHES = 3
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Columns that are orthonormal once each row is divided by its `unit`."""
+
+    unit: Array
+    floor: float  # what any node may lose
+    columns: Array
+    is_identity: bool = False
+
+    def uncompressed(self) -> "Basis":
+        """Return the basis of single rows, which is cheapest where φ has nearly full rank."""
+        return Basis(self.unit, self.floor, np.eye(len(self.unit)), is_identity=True)
+
+    @property
+    def rank(self) -> int:
+        return self.columns.shape[1]
+
+    @cached_property
+    def design(self) -> Array:
+        """The matrix that takes coordinates back to φ."""
+        return self.columns * self.unit[:, None]
+
+    @cached_property
+    def _reader(self) -> Array:
+        """The matrix that takes φ to its coordinates, then to a sketch of what they miss."""
+        sketch = np.random.default_rng(0).standard_normal((len(self.unit), _SKETCHES))
+        reader = np.hstack([self.columns, self._outside(sketch.T).T / np.sqrt(_SKETCHES)])
+        return reader / self.unit[:, None]
+
+    def tilt(self, multipliers: Array, known: Array) -> Array:
+        """Return η = designᵀλ, whose leading entries are `known` more precisely."""
+        return np.append(known, multipliers @ self.design[:, len(known) :])
+
+    def _outside(self, rows: Array) -> Array:
+        for _ in range(2):
+            rows = rows - (rows @ self.columns) @ self.columns.T
+        return rows
+
+    def cover(self, curves: Array, importance: Array) -> tuple["Basis", Array]:
+        """Return a basis that extends this one to the rows of `curves`, and their coordinates.
+
+        `importance` is the typical multiple in which each row enters φ.
+        """
+        if self.is_identity:
+            return self, curves / self.unit
+        basis = self
+        while basis.rank < len(basis.unit):
+            read = curves @ basis._reader
+            coordinates, sketch = read[:, : basis.rank], read[:, basis.rank :]
+            allowed = basis.floor / importance + _RELATIVE * _lengths(read)
+            excess = _lengths(sketch) / allowed
+            uncovered = np.flatnonzero(excess > 1)
+            if not uncovered.size:
+                break
+            stride = 1 + len(uncovered) // max(48, basis.rank)
+            chosen = np.append(uncovered[::stride], excess.argmax())
+            missing = basis._outside(curves[chosen] / basis.unit) / allowed[chosen, None]
+            directions, sizes, _ = linalg.qr(missing.T, mode="economic", pivoting=True)
+            count = min(
+                np.count_nonzero(np.abs(np.diag(sizes)) > 0.2), len(basis.unit) - basis.rank
+            )
+            if not count:
+                break
+            added = np.linalg.qr(basis._outside(directions[:, :count].T).T)[0]
+            basis = Basis(basis.unit, basis.floor, np.hstack([basis.columns, added]))
+        else:
+            coordinates = curves @ np.ascontiguousarray(basis._reader[:, : basis.rank])
+        if not basis.rank:  # a constant φ still gets one coordinate, so that no array is empty
+            return Basis(self.unit, self.floor, np.eye(len(self.unit), 1)), np.zeros(
+                (len(curves), 1)
+            )
+        return basis, coordinates
+
+
+def _lengths(rows: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows))

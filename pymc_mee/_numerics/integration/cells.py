@@ -1,0 +1,86 @@
+"""The cells of a cubature, with their integrals at one tilt."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_mee._numerics.dual.factorizations import row_chunks
+from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.integration.rules import Rule
+from pymc_mee._utils.typing import Array
+
+
+class Cells(NamedTuple):
+    """Cells at one tilt. Their nodes stay in the pages in which they were evaluated."""
+
+    lower: Array
+    width: Array
+    page: Array
+    slot: Array
+    shift: Array  # the log scale of `fitted` and `checked`
+    fitted: Array
+    checked: Array
+    log_density: Array  # on the fit nodes
+
+    def take(self, index: Array) -> "Cells":
+        return Cells(*(field[index] for field in self))
+
+    def plus(self, newer: "Cells") -> "Cells":
+        padding = [(0, 0), (0, newer.fitted.shape[1] - self.fitted.shape[1])]
+        older = self._replace(
+            fitted=np.pad(self.fitted, padding), checked=np.pad(self.checked, padding)
+        )
+        return Cells(*map(np.concatenate, zip(older, newer, strict=True)))
+
+    def totals(self) -> tuple[float, Array, Array]:
+        """Return the log normaliser, the normalised integrals and each cell's discrepancy."""
+        top = self.shift.max()
+        weight = np.exp(self.shift - top)
+        totals = weight @ (self.fitted + self.checked) / 2
+        differences = (weight / totals[0])[:, None] * (self.fitted - self.checked)
+        return float(top + np.log(totals[0])), totals / totals[0], differences
+
+    def holding(self, points: Array) -> Array:
+        """Return the cell of each point."""
+        inside = np.ones((len(points), len(self.lower)), bool)
+        for lower, width, place in zip(
+            self.lower.T, self.width.T, points.T[:, :, None], strict=True
+        ):
+            inside &= (lower <= place) & (place <= lower + width)
+        return inside.argmax(axis=1)
+
+
+def worst_cells(scores: Array, reduction: float) -> Array:
+    """Return the cells to halve so that the rest hold a share `reduction` of the error."""
+    if not reduction < 1:
+        return np.zeros(0, int)
+    order = np.argsort(-np.nan_to_num(scores, nan=np.inf))
+    left = 1 - np.cumsum(scores[order]) / scores.sum()
+    return order[: 1 + np.count_nonzero(left > max(0.5 * reduction, 0.1))]
+
+
+def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:
+    """Cut each cell in two along every axis flagged for it."""
+    for axis in range(lower.shape[1]):
+        cut = axes[:, axis]
+        width = width.copy()
+        width[cut, axis] /= 2
+        upper_halves = lower[cut]
+        upper_halves[:, axis] += width[cut, axis]
+        lower = np.concatenate([lower, upper_halves])
+        width, axes = np.concatenate([width, width[cut]]), np.concatenate([axes, axes[cut]])
+    return lower, width
+
+
+def gather(cells: Cells, pages: list[tuple[Nodes, Nodes]], side: int, rule: Rule) -> Nodes:
+    """Return the fit (0) or check (1) nodes of cells that are in the order of their pages."""
+    size = len((rule.fit, rule.check)[side].points)
+
+    def pieces() -> Iterator[Nodes]:
+        for page in np.unique(cells.page):
+            nodes, slots = pages[page][side], cells.slot[cells.page == page]
+            for some in row_chunks(len(slots), size * nodes.features[0].size):
+                yield nodes[(slots[some, None] * size + np.arange(size)).ravel()]
+
+    return Nodes.collect(pieces(), size * len(cells.page))

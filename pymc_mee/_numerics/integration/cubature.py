@@ -1,0 +1,277 @@
+"""Adaptive cubature: cells of the unit cube, halved where two rules disagree."""
+
+from functools import cached_property
+
+import numpy as np
+
+from pymc_mee._numerics.integration.cells import Cells, gather, halved, worst_cells
+from pymc_mee._numerics.integration.climb import climb
+from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
+from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.integration.rejection import Rejection, Sampler
+from pymc_mee._numerics.integration.rules import Grid, Rule, rule_for
+from pymc_mee._utils.monitor import OverBudgetError
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import largest
+
+_ROUGH_ERROR = 0.03  # in sds, while λ is still moving
+_OVERSHOT = 8.0  # new cells that raise log 𝒫 by this much show that λ must go back first
+_NARROWEST = 2.0**-48
+_MOST_KEPT_PROBES = 256
+_IRRELEVANT = 60.0  # a log density this far below the normaliser
+
+
+class Cubature(Integrator):
+    """Lobatto nodes on a partition of the cube, with probes kept of what lies between them."""
+
+    name, default_tolerance, trust = "cubature", 1e-6, 3.0
+    unaligned = 0.1
+
+    @cached_property
+    def _rule(self) -> Rule:
+        return rule_for(tuple(self.integrand.continuous))
+
+    def lay_out(self, layout: dict[str, Array] | None) -> None:
+        if layout is None:
+            cube_map = self.integrand.cube_map
+            dimension = len(self._rule.axes)
+            pieces = {1: 4, 2: 2}.get(dimension, 1)
+            counts = np.where(cube_map.levels, cube_map.levels, pieces)
+            lower = np.indices(tuple(counts)).reshape(len(counts), -1).T / counts
+            layout = {"lower": lower, "width": np.broadcast_to(1 / counts, lower.shape)}
+        self._lower, self._width = layout["lower"], layout["width"]
+        self.nodes, self._check = self._page(self._lower, self._width)
+        self._kept_probes = self.nodes[:0]
+        self._measured: tuple[Array, Cells] | None = None
+
+    def accepts(self, layout: dict[str, Array]) -> bool:
+        levels = self.integrand.cube_map.levels
+        if "width" not in layout or layout["width"].shape[1] != len(levels):
+            return False
+        return bool(np.allclose(layout["width"][:, levels > 0] * levels[levels > 0], 1))
+
+    def layout(self) -> dict[str, Array]:
+        return {"lower": self._lower, "width": self._width}
+
+    def released(self) -> "Cubature":
+        twin = super().released()
+        twin._measured = None
+        return twin
+
+    def allowed_error(self, tolerance: float) -> float:
+        return 4 * tolerance
+
+    def errors(self, focus: Focus) -> ErrorTerms:
+        return self._errors(self._cells(focus))
+
+    def follow(self, focus: Focus) -> None:
+        self._refine(focus, _ROUGH_ERROR)
+
+    def sharpen(self, focus: Focus, error: float, goal: float) -> None:
+        # λ will move again, so go only part of the way while the error is large.
+        self._refine(focus, max(0.7 * goal, min(_ROUGH_ERROR, 0.01 * error**2, 1e-2 * error)))
+
+    def notice(self, points: Nodes) -> None:
+        self._kept_probes = Nodes.join([self._kept_probes, points])[-_MOST_KEPT_PROBES:]
+
+    def _page(self, lower: Array, width: Array) -> tuple[Nodes, Nodes]:
+        log_volume = np.log(width).sum(axis=1)
+
+        def on(grid: Grid) -> Nodes:
+            cube = lower[:, None] + width[:, None] * grid.points
+            nodes = self.evaluate(cube.reshape(-1, lower.shape[1]))
+            return nodes.weighted((log_volume[:, None] + grid.log_weights).ravel())
+
+        return on(self._rule.fit), on(self._rule.check)
+
+    def _measure(
+        self, lower: Array, width: Array, page: tuple[Nodes, Nodes], number: int, focus: Focus
+    ) -> Cells:
+        eta, count = focus.on(self.basis).eta, len(lower)
+        shifts, integrals, log_weights = zip(*(self.sums(n, eta, count) for n in page), strict=True)
+        shift = np.maximum(*shifts)
+        columns = 1 + 2 * len(self.scale) + len(eta)
+        fitted, checked = (
+            np.pad(sums * np.exp(own - shift)[:, None], [(0, 0), (0, columns - sums.shape[1])])
+            for own, sums in zip(shifts, integrals, strict=True)
+        )
+        log_volume = np.log(width).sum(axis=1, keepdims=True)
+        log_density = log_weights[0] - log_volume - self._rule.fit.log_weights
+        slots = np.full(count, number), np.arange(count)
+        return Cells(lower, width, *slots, shift, fitted, checked, log_density)
+
+    def _cells(self, focus: Focus) -> Cells:
+        if self._measured is None or self._measured[0] is not focus.eta:
+            page = self.nodes, self._check
+            self._measured = focus.eta, self._measure(self._lower, self._width, page, 0, focus)
+        return self._measured[1]
+
+    def _errors(self, cells: Cells) -> ErrorTerms:
+        _, totals, differences = cells.totals()
+        return ErrorTerms.between(differences, totals, len(self.scale), coverage=2.5)
+
+    def _refine(self, focus: Focus, goal: float) -> bool:
+        """Halve the worst cells until the error meets `goal`; say whether any was halved."""
+        rule, cells, pages = self._rule, self._cells(focus), [(self.nodes, self._check)]
+        per_cell = len(rule.fit.points) + len(rule.check.points)
+        while rule.axes.size:
+            focus = focus.on(self.basis)
+            errors = self._errors(cells)
+            scores = np.linalg.norm(errors.whitened(focus), axis=1)
+            missed = self._missed_by_cell(cells, focus) > goal / 4
+            error = errors.total(focus)
+            overshot = len(pages) > 1 and cells.totals()[0] > focus.log_mgf + _OVERSHOT
+            if overshot or (error <= goal and not missed.any()):
+                break
+            worst = worst_cells(scores, goal / error)
+            chosen = np.concatenate([np.flatnonzero(missed), worst[~missed[worst]]])
+            axes = self._axes_to_halve(cells.take(np.sort(chosen)), pages, focus)
+            axes = axes[np.argsort(np.argsort(chosen))]
+            axes[missed[chosen]] = self.integrand.continuous
+            axes &= cells.width[chosen] > _NARROWEST
+            if not axes.any():
+                raise OverBudgetError(
+                    f"the density of {self.integrand.names} is sharper than floating point resolves"
+                )
+            room = self.capacity // per_cell - len(cells.lower)
+            fitting = np.cumsum(2 ** axes.sum(axis=1) - 1) <= room
+            if not fitting.any() and len(pages) > 1:
+                break  # let λ profit from the new cells before giving up
+            if not fitting.any():
+                self.require_room(np.inf)
+            chosen = chosen[fitting]
+            lower, width = halved(cells.lower[chosen], cells.width[chosen], axes[fitting])
+            pages.append(self._page(lower, width))
+            others = np.delete(np.arange(len(cells.lower)), chosen)
+            newer = self._measure(lower, width, pages[-1], len(pages) - 1, focus)
+            cells = cells.take(others).plus(newer)
+        if len(pages) == 1:
+            return False
+        self.nodes, self._check = (gather(cells, pages, side, rule) for side in (0, 1))
+        self._lower, self._width, self._measured = cells.lower, cells.width, None
+        return True
+
+    def _axes_to_halve(self, cells: Cells, pages: list[tuple[Nodes, Nodes]], focus: Focus) -> Array:
+        """Flag the axes along which the density, or φ times it, is least resolved."""
+        nodes = gather(cells, pages, 0, self._rule)
+        curve = nodes.curve_at(nodes.given(focus.eta).affine.mean) - focus.mean[: nodes.rank]
+        mixing = np.random.default_rng(0).standard_normal((2, len(focus.whitener)))
+        sketch = curve @ (mixing @ focus.whitener)[:, : nodes.rank].T
+        values = np.arcsinh((nodes.values - self._centre) / self.integrand.cube_map.scale)
+        integrands = np.column_stack([np.ones(len(nodes)), sketch, values.sum(axis=1)])
+        density = np.exp(cells.log_density - cells.log_density.max(axis=1, keepdims=True))
+        roughness = self._rule.roughness(
+            integrands.reshape(*density.shape, -1) * density[..., None]
+        )
+        axes = np.zeros(cells.lower.shape, bool)
+        axes[:, self._rule.axes] = ~(roughness < 0.5 * roughness.max(axis=1, keepdims=True))
+        return axes
+
+    def _surprise(self, cells: Cells, points: Nodes, homes: Array, focus: Focus) -> Array:
+        """Return the log of how far the density at points is from what their cells imply."""
+        rule, actual = self._rule, points.log_density(focus.eta)
+        highest = cells.log_density.max(axis=1)
+        expected = np.where(actual > highest[homes] + 0.7, highest[homes], actual)
+        smooth = np.maximum(cells.log_density, highest[:, None] - 1e4)
+        noise = 1e-7 + 1e-13 * np.sqrt(points.squared_size) * np.linalg.norm(focus.eta)
+        margin = 10 * rule.roughness(smooth).sum(axis=1)[homes] + noise
+        near = np.flatnonzero((margin < 3) & (highest[homes] > focus.log_mgf - _IRRELEVANT))
+        near = near[:: 1 + len(near) * smooth.shape[1] // 2**21]
+        if near.size:
+            home = homes[near]
+            positions = (points.cube[near] - cells.lower[home]) / cells.width[home]
+            between = rule.interpolate(smooth[home], positions)
+            odd = np.abs(actual[near] - between) > margin[near]
+            expected[near] = np.where(odd, between, actual[near])
+        gap = np.log(-np.expm1(-np.abs(actual - expected)))
+        return np.nan_to_num(np.maximum(actual, expected) + gap, nan=-np.inf, neginf=-np.inf)
+
+    def _missed_by_cell(self, cells: Cells, focus: Focus) -> Array:
+        """Return the error that the kept probes suggest in each cell, in sds."""
+        missed, probes = np.zeros(len(cells.lower)), self._kept_probes
+        if len(probes):
+            held, homes = np.unique(cells.holding(probes.cube), return_inverse=True)
+            surprise = self._surprise(cells.take(held), probes, homes, focus)
+            # What lies unseen between the nodes fills no more than the gap between them.
+            gap = np.log(cells.width[held]).sum(axis=1) - np.log(len(self._rule.fit.points))
+            mass = np.exp(np.minimum(surprise + gap[homes] - cells.totals()[0], 50))
+            np.maximum.at(missed, held[homes], mass * focus.influence(probes))
+        return missed
+
+    def finds_missed_mass(self, focus: Focus, goal: float) -> bool:
+        rule, cells = self._rule, self._cells(focus)
+        if not rule.axes.size:
+            return False
+        count = self.affordable(5e5, 128, 2**12 if len(rule.axes) == 1 else 2**14)
+        rng = np.random.default_rng(len(cells.lower))
+        volume = cells.width.prod(axis=1)
+        homes = np.searchsorted(np.cumsum(volume) / volume.sum(), (np.arange(count) + 0.5) / count)
+        inside = rng.random((count, cells.lower.shape[1]))
+        # What made some cells small may reach over into a large neighbour, between its nodes.
+        some = rng.integers(
+            len(volume), size=min(32 * len(volume), count // 2, 2**24 // len(volume))
+        )
+        reach = (
+            cells.width[some]
+            * self.integrand.continuous
+            * 2.0 ** rng.integers(3, size=(len(some), 1))
+        )
+        beside = (
+            cells.lower[some] + cells.width[some] / 2 + reach * rng.standard_normal(reach.shape)
+        )
+        beside = np.clip(beside, 0, 1 - 1e-16)
+        probes = self.evaluate(
+            np.vstack([cells.lower[homes] + cells.width[homes] * inside, beside])
+        )
+        homes = np.concatenate([homes, cells.holding(beside)])
+        focus = focus.on(self.basis)
+        surprise = self._surprise(cells, probes, homes, focus)
+        odd = largest(surprise, 16, above=-np.inf)
+
+        # A ridge can pass between nodes that all have a negligible density.
+        highest = cells.log_density.max(axis=1)
+        peak = rule.peak(np.maximum(cells.log_density, -1e200))
+        hollow = np.flatnonzero((peak > highest + 0.5) & (peak > focus.log_mgf - _IRRELEVANT))
+        hollow = hollow[largest(np.minimum(peak, focus.log_mgf)[hollow], 64)]
+        best = rule.fit.points[cells.log_density[hollow].argmax(axis=1)]
+        starts = np.concatenate(
+            [probes.cube[odd], cells.lower[hollow] + cells.width[hollow] * best]
+        )
+        if len(starts):
+            homes = np.concatenate([homes[odd], hollow])
+            lower, width = cells.lower[homes], cells.width[homes]
+            tops, _ = climb(
+                lambda cube: self.evaluate(cube).log_density(focus.on(self.basis).eta),
+                starts,
+                flat=0.1,
+                step=0.05 * width * self.integrand.continuous,
+                lower=lower,
+                upper=lower + width,
+                most_steps=20,
+            )
+            self.notice(Nodes.join([probes[odd], self.evaluate(tops)]))
+        missed = self._missed_by_cell(cells, focus.on(self.basis)).max() > goal / 4
+        return bool(missed) and self._refine(focus, goal)
+
+    def sampler(self, multipliers: Array, eta: Array) -> Sampler:
+        rule, lower, width = self._rule, self._lower, self._width
+        log_mass = self.nodes.log_density(eta).reshape(len(lower), -1) - rule.fit.log_weights
+        # Each box between neighbouring nodes is proposed by its highest corner.
+        mass = rule.ceilings(np.exp(log_mass - log_mass.max()))
+        gaps = np.diff(rule.abscissae)
+        density = mass / width.prod(axis=1).reshape(-1, *[1] * len(rule.axes))
+        for axis in range(1, mass.ndim):
+            mass = mass * gaps.reshape(-1, *[1] * (mass.ndim - axis - 1))
+        cumulative = np.cumsum(mass)
+
+        def propose(count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+            boxes = np.searchsorted(cumulative, rng.random(count) * cumulative[-1], side="right")
+            cell, *within = np.unravel_index(boxes, mass.shape)
+            inside = np.full((count, lower.shape[1]), 0.5)
+            for axis, index in zip(rule.axes, within, strict=True):
+                inside[:, axis] = rule.abscissae[index] + gaps[index] * rng.random(count)
+            nodes = self.evaluate(lower[cell] + width[cell] * inside)
+            draws, log_density = self._drawn(nodes, multipliers, eta)
+            return draws, log_density - np.log(density.ravel()[boxes])
+
+        return Rejection(propose, 1e-4, self.integrand.names)

@@ -1,0 +1,195 @@
+"""Weighted points in independent replicates, whose scatter is their error.
+
+They are scrambled Sobol points from a mixture. Where that mixture fits badly, Markov chains supply
+most of them. Both work on normal scores z = Φ⁻¹(u), where a uniform prior is a standard normal, and
+mass pressed into a face or a corner is an ordinary bump.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from pymc_mee._numerics.integration.chains import Chains, bridge_weights
+from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
+from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.integration.peaks import EXTREME, log_normal, to_scores
+from pymc_mee._numerics.integration.proposal import Proposal, Warp
+from pymc_mee._numerics.integration.rejection import Rejection, Sampler
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import normalized, resampled
+
+REPLICATES = 16
+FIRST_SIZE = 2**9  # points on a replicate
+_MISS_RATE = 0.004  # the chance that any of a factor's means is off by more than its bound
+
+
+class ImportanceSampler(Integrator):
+    """Samples from a mixture fitted to P*, the prior, and defensive components on missed peaks."""
+
+    def lay_out(self, layout: dict[str, Array] | None) -> None:
+        dimension = self.integrand.cube_map.dimension
+        scores = to_scores(self.integrand.cube_map.from_uniform(even_points(dimension, 1024)))
+        sd = np.diag(scores.std(axis=0))
+        self._prior = Mixture(np.ones(1), scores.mean(axis=0, keepdims=True), sd[None])
+        self._kept_probes = np.zeros((0, dimension))
+        self._fitted, self._defensive = self._prior, Mixture(*(field[:0] for field in self._prior))
+        self._warp = Warp.identity(dimension)
+        self._size, self._stride = FIRST_SIZE, 0.0  # the chains' stride is 0 while there are none
+        if layout is not None:
+            self.seed, self._size = map(int, layout["seed_and_size"])
+            self._stride = float(layout["stride"][0])
+            self._warp = Warp(layout["knots"], layout["levels"])
+            self._fitted, self._defensive = (
+                Mixture(*(layout[f"{part}_{field}"] for field in Mixture._fields))
+                for part in ("fitted", "defensive")
+            )
+        pieces = [] if self._stride else [self._independent(self.seed, self._size)]
+        if layout is not None and len(layout["cube"]):
+            pieces.append(replace(self.evaluate(layout["cube"]), log_weight=layout["log_weight"]))
+        self._set_nodes(pieces)
+
+    def _set_nodes(self, pieces: list[Nodes]) -> None:
+        """Set the replicates' points, then the spike nodes, and note those that no seed gives."""
+        self.nodes = Nodes.join([piece for piece in pieces if len(piece)])
+        explicit = self.nodes if self._stride else self._spike_nodes
+        self._explicit = explicit.cube.copy(), explicit.log_weight.copy()
+
+    @property
+    def _sampled(self) -> Nodes:
+        return self.nodes[: self._size * REPLICATES]
+
+    @property
+    def _spike_nodes(self) -> Nodes:
+        return self.nodes[self._size * REPLICATES :]
+
+    def accepts(self, layout: dict[str, Array]) -> bool:
+        means = layout.get("fitted_means")
+        return means is not None and means.shape[1] == self.integrand.cube_map.dimension
+
+    def layout(self) -> dict[str, Array]:
+        layout = {
+            "seed_and_size": np.array([self.seed, self._size]),
+            "stride": np.array([self._stride]),
+            "cube": self._explicit[0],
+            "log_weight": self._explicit[1],
+            **self._warp._asdict(),
+        }
+        for part, mixture in (("fitted", self._fitted), ("defensive", self._defensive)):
+            layout |= {f"{part}_{field}": array for field, array in mixture._asdict().items()}
+        return layout
+
+    @property
+    def _proposal(self) -> Proposal:
+        defended = min(0.2, 0.02 * len(self._defensive.weights))
+        parts = [(0.05, self._prior), (defended, self._defensive)]
+        fallback = Mixture.blend([part for part in parts if part[0]])
+        return Proposal(self._warp, self._fitted, fallback, 0.05 + defended)
+
+    def _sobol_scores(self, rng: np.random.Generator, size: int) -> Array:
+        from scipy.stats import qmc  # slow to import, and only particles need it
+
+        columns = 1 + self.integrand.cube_map.dimension
+        uniform = [qmc.Sobol(columns, rng=rng).random(size) for _ in range(REPLICATES)]
+        return self._proposal.transform(np.concatenate(uniform) + 2.0**-31)
+
+    def _proposed(self, scores: Array) -> Nodes:
+        """Return nodes whose weights are the prior's density over the proposal's."""
+        nodes = self.evaluate(special.ndtr(scores))
+        return nodes.weighted(log_normal(scores) - self._proposal.log_density(scores))
+
+    def _independent(self, seed: int, size: int) -> Nodes:
+        scores = self._sobol_scores(np.random.default_rng(seed), size)
+        return self._proposed(scores).weighted(-np.log(len(scores)))
+
+    def _emphasis(self, focus: Focus) -> Callable[[Nodes], Array]:
+        """Return log weights for P* with more mass on the points of most influence."""
+
+        def log_weight(nodes: Nodes) -> Array:
+            current = focus.on(self.basis)
+            boost = np.log1p(np.minimum(current.influence(nodes) ** 2 / focus.typical, EXTREME))
+            return nodes.log_density(current.eta) + boost
+
+        return log_weight
+
+    def _on_scores(self, log_weight: Callable[[Nodes], Array]) -> Callable[[Array], Array]:
+        return lambda scores: log_weight(self.evaluate(special.ndtr(scores))) + log_normal(scores)
+
+    def _chains(
+        self, log_weight: Callable[[Nodes], Array], starts: Array, rng: np.random.Generator
+    ) -> Chains:
+        target, prior = self._on_scores(log_weight), self._prior
+        return Chains(
+            target, starts, rng, proposal=self._proposal, prior=prior, stride=self._stride
+        )
+
+    def _sample(self, seed: int, size: int, focus: Focus) -> Nodes:
+        self.require_room(size * REPLICATES)
+        if not self._stride:
+            return self._independent(seed, size)
+        rng, target = np.random.default_rng(seed), self._emphasis(focus)
+        log_weight = target(self._sampled)
+        per_replicate = min(size // 4, self.affordable(4e4, 32, 256))
+        picks = [
+            replicate * self._size + resampled(normalized(own)[1], per_replicate, rng)
+            for replicate, own in enumerate(log_weight.reshape(REPLICATES, -1))
+        ]
+        starts = to_scores(self.nodes.cube[np.concatenate(picks)])
+        chains = self._chains(target, starts, rng)
+        # While λ moves the chains only have to keep up; at the end they must forget their starts.
+        memory = chains.forget(0.7, 24) if size == FIRST_SIZE else chains.forget(0.15, 250)
+        apart = int(np.clip(memory / 3, 4, 4 if size == FIRST_SIZE else 30))
+        self._stride = chains.stride
+        visits = [chains.advance(apart) for _ in range(size * 3 // 4 // per_replicate)]
+        parts = [self._sobol_scores(rng, size // 4), *visits]
+        scores = np.hstack([part.reshape(REPLICATES, -1, starts.shape[1]) for part in parts])
+        nodes = self._proposed(scores.reshape(-1, starts.shape[1]))
+        log_ratio = target(nodes).reshape(REPLICATES, -1)
+        shares = bridge_weights(log_ratio, size // 4, normalized(log_weight)[0])
+        return nodes.weighted(shares.ravel() - np.log(REPLICATES))
+
+    def _replicates(self, nodes: Nodes, focus: Focus) -> Array:
+        """Return each replicate's integrals, on the scale of the focus."""
+        eta = focus.on(self.basis).eta
+        shifts, sums, _ = self.sums(nodes, eta, REPLICATES)
+        sums = np.pad(sums, [(0, 0), (0, len(eta) - nodes.rank)])
+        return sums * np.exp(np.minimum(shifts - focus.log_mgf, 50))[:, None]
+
+    def _scatter(self, replicates: Array, totals: Array) -> ErrorTerms:
+        deviations = (replicates - replicates.mean(axis=0)) / np.sqrt(REPLICATES * (REPLICATES - 1))
+        coverage = special.stdtrit(REPLICATES - 1, 1 - _MISS_RATE / 2 / len(self.scale))
+        return ErrorTerms.between(deviations, totals, len(self.scale), coverage)
+
+    def errors(self, focus: Focus) -> ErrorTerms:
+        replicates = self._replicates(self._sampled, focus)
+        return self._scatter(replicates, replicates.mean(axis=0))
+
+    def sampler(self, multipliers: Array, eta: Array) -> Sampler:
+        def propose(count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+            return self._drawn(self._proposed(self._proposal.draw(count, rng)), multipliers, eta)
+
+        if self._stride:
+            return partial(self._draw_by_chains, multipliers, eta)
+        return Rejection(propose, 2e-3, self.integrand.names)
+
+    def _draw_by_chains(
+        self, multipliers: Array, eta: Array, count: int, rng: np.random.Generator
+    ) -> Array:
+        def log_density(nodes: Nodes) -> Array:
+            return nodes.log_density(self.basis.tilt(multipliers, eta))
+
+        # Each draw is the end of a chain of its own, run until it has forgotten its node.
+        probability = normalized(log_density(self.nodes))[1]
+        starts = to_scores(
+            self.nodes.cube[rng.permutation(resampled(probability, max(count, 256), rng))]
+        )
+        chains = self._chains(log_density, starts, rng)
+        chains.forget(0.3, 100)
+        for _ in range(25):
+            if not chains.moves.all():
+                chains.advance(12)
+        return self._drawn(self.evaluate(special.ndtr(chains.points[:count])), multipliers, eta)[0]

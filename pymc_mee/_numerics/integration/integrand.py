@@ -1,0 +1,247 @@
+"""A factor's share of φ as a function on the unit cube, checked to be finite and bounded."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from functools import cached_property, partial, reduce
+from itertools import batched
+from timeit import timeit
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from pymc_mee._numerics.integration.climb import climb
+from pymc_mee._numerics.problem import Curve, Factor
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.parallel import map_on
+from pymc_mee._utils.typing import Array, Label
+from pymc_mee._utils.weights import largest
+
+_CHUNK_VALUES = 2**19
+_TASK_SECONDS, _MOST_TASKS, _ALWAYS_SHARED = 0.02, 64, 256
+_INSET = 2.0**-46  # nodes stop this short of a face, where φ may be 0/0 or take a step
+_NUDGE = 1e-8
+
+
+class Patch(NamedTuple):
+    """φ on some points."""
+
+    cube: Array
+    unit: Array
+    values: Array
+    log_prior: Array
+    curves: Array  # (N, 1 + len(affine), len(rows))
+
+
+class Integrand:
+    """Evaluates a factor on the cube, in chunks.
+
+    Each axis is bent a little and differently, so that regular grids miss the points where an
+    expression is 0/0, such as a box's centre or its diagonal.
+    """
+
+    def __init__(self, curve: Curve, factor: Factor, row_label: Label) -> None:
+        self.factor, self.cube_map = factor, factor.cube_map
+        self.parameter_label, self._row_label = curve.parameter_label, row_label
+        # A missing observation may lack its predictors too.
+        known = np.isfinite(curve.baseline[factor.rows])
+        self._known = slice(None) if known.all() else known
+        self.rows = factor.rows[known]
+        self.baseline = curve.baseline[self.rows]
+        self.importance = np.concatenate([[1.0], np.maximum(factor.law.scale, 1e-300)])
+        self.continuous = self.cube_map.levels == 0
+        self._odd = 0.3 + (np.arange(1, self.cube_map.dimension + 1) * (5**0.5 - 1) / 2) % 1
+
+    @property
+    def cost(self) -> int:
+        """The number of values that one point yields."""
+        return len(self.importance) * max(len(self.rows), 1)
+
+    @property
+    def names(self) -> str:
+        names = [self.parameter_label(int(index)) for index in self.factor.nonlinear[:6]]
+        return ", ".join(names) + (", ..." if len(self.factor.nonlinear) > 6 else "")
+
+    def patches(self, cube: Array, executor: Executor | None = None) -> Iterator[Patch]:
+        # Even with many rows, enough points go together for the basis to be read efficiently.
+        length = max(_CHUNK_VALUES // self.cost, min(16, 16 * _CHUNK_VALUES // self.cost), 1)
+        chunks = np.array_split(cube, -(-len(cube) // length))
+        tasks = 0 if executor is None else self._tasks_for(len(cube))
+        if not tasks:
+            return map(self._patch, chunks)
+        # The patches are the same as without an executor, and so is all that follows from them.
+        each = min(-(-tasks // len(chunks)), len(chunks[-1]))
+        pieces = (piece for chunk in chunks for piece in np.array_split(chunk, each))
+        done = batched(map_on(self._patch, pieces, executor), each)
+        return (Patch(*map(np.concatenate, zip(*parts, strict=True))) for parts in done)
+
+    def _tasks_for(self, count: int) -> int:
+        """Return how many tasks some points are worth, or 0 if they are quicker done here."""
+        per_call, per_point = self._seconds
+        tasks = min(int(count * per_point / max(_TASK_SECONDS, 2 * per_call)), _MOST_TASKS)
+        return max(tasks, 2) if tasks > 1 or count >= _ALWAYS_SHARED else 0
+
+    @cached_property
+    def _seconds(self) -> tuple[float, float]:
+        """The time that one evaluation takes in itself, and for each further point."""
+        points = self.pilot()[:33]
+        one, all_ = (timeit(partial(self.on_cube, x), number=1) for x in (points[:1], points))
+        return one, max(all_ - one, 0) / 32
+
+    def on_cube(self, unit: Array) -> tuple[Array, Array, Array]:
+        """Return parameters, log prior density and φ at points of the cube map, unchecked."""
+        values, log_prior = self.cube_map(unit)
+        return values, log_prior, self.factor.evaluate(values)[:, :, self._known]
+
+    def _bent(self, cube: Array) -> tuple[Array, Array]:
+        """Return the cube map's points, and the log of the map's Jacobian."""
+        bend = 2e-3 * self._odd * self.continuous
+        inside = np.clip(cube, _INSET * self._odd, 1 - _INSET * self._odd)
+        stretch = np.log(reduce(np.multiply, (1 + bend - 2 * bend * inside).T))
+        return inside + bend * inside * (1 - inside), stretch
+
+    def _patch(self, cube: Array) -> Patch:
+        unit, stretch = self._bent(cube)
+        values, log_prior, curves = self.on_cube(unit)
+        if not np.isfinite(curves.sum()):
+            curves = curves.copy()
+            curves[log_prior == -np.inf] = 0
+            broken = np.flatnonzero(~np.isfinite(curves).all(axis=(1, 2)))
+            if broken.size:
+                self._require(~np.isinf(curves[broken]), values[broken], "infinite")
+                unit[broken] += _NUDGE * self._odd * np.where(unit[broken] < 0.5, 1, -1)
+                values[broken], _, curves[broken] = self.on_cube(unit[broken])
+                self._require(np.isfinite(curves[broken]), values[broken], "not a number")
+        return Patch(cube, unit, values, log_prior + stretch, curves)
+
+    def pilot(self) -> Array:
+        """Return a few points spread as the prior."""
+        count = 256 if self.cost < 4096 else 64
+        return self.cube_map.from_uniform(even_points(self.cube_map.dimension, count))
+
+    @cached_property
+    def moments(self) -> Array:
+        """How many of its first two moments each parameter's prior has within the cube map."""
+        moments, base = np.full(self.cube_map.size, 2), self.pilot()[0]
+        for axis, end in np.argwhere(self.cube_map.open_ends):
+            values, log_prior = self.cube_map(
+                np.vstack([base, np.where(np.arange(len(base)) == axis, end, base)])
+            )
+            log_distance = np.log1p(np.abs(values[1] - values[0]) / self.cube_map.scale)
+            finite = [log_prior[1] - log_prior[0] + power * log_distance < -8 for power in (1, 2)]
+            moments = np.minimum(moments, np.sum(finite, axis=0))
+        return moments
+
+    def typical_spread(self) -> Array:
+        """Return each row's variation over most of the prior, whatever it does in a corner."""
+        curves = np.concatenate([patch.curves for patch in self.patches(self.pilot()[:64])])
+        curves[:, 0] -= np.median(curves[:, 0], axis=0)
+        sizes = np.einsum("nmr,m->nr", np.abs(curves), self.importance)
+        middle, typical, peak = np.quantile(sizes, [0.5, 0.75, 1], axis=0, method="nearest")
+        # A row that is constant except in one spot is measured by that spot.
+        return np.where(middle > 1e-6 * typical, typical, peak)
+
+    def require_finite_faces(self) -> None:
+        """Refuse a φ that is infinite on the box's boundary, however slowly it gets there."""
+        closed = ~self.cube_map.open_ends & self.continuous[:, None]
+        axes, ends = np.nonzero(closed)
+        if axes.size:
+            unit = np.tile(self.pilot()[0], (len(axes), 1))
+            unit[np.arange(len(axes)), axes] = ends
+            values, log_prior, curves = self.on_cube(unit)
+            weighty = log_prior > -30
+            self._require(~np.isinf(curves[weighty]), values[weighty], "infinite")
+
+    def require_no_crossing(self, unit: Array) -> None:
+        """Refuse a pole where a denominator changes sign, however small beside the rest of φ."""
+        if (branch := self.factor.branch) is None or not self.continuous.all():
+            return
+
+        def side(cube: Array) -> Array:
+            return branch(self.cube_map(self._bent(cube)[0])[0])
+
+        points = np.vstack([self.pilot(), np.round(self.pilot()[:32])])
+        sides = side(points)
+        pairs = np.flatnonzero(sides[1:] != sides[:-1])
+        if not pairs.size:
+            return
+        pairs = pairs[:: 1 + len(pairs) // 12]
+        near, span = points[pairs], points[pairs + 1] - points[pairs]
+        for halvings in range(1, 45):
+            ahead = near + span / 2**halvings
+            near = np.where((side(ahead) == sides[pairs])[:, None], ahead, near)
+
+        def jump(distance: float) -> Array:
+            after, before = (self._patch(near + s * distance * span).curves for s in (1, -1))
+            return self.sizes(after - before, unit)
+
+        size = self.sizes(self._patch(near + 1e-6 * span).curves, unit)
+        poles = np.flatnonzero(jump(1e-10) > 100 * jump(1e-6) + 1e-3 * (1 + size))
+        if poles.size:
+            self._refuse_pole(near[poles[0]] + 1e-10 * span[poles[0]], unit)
+
+    def _refuse_pole(self, point: Array, unit: Array) -> NoReturn:
+        patch = self._patch(point[None])
+        row = np.abs(patch.curves[0] * self.importance[:, None] / unit).max(axis=0).argmax()
+        self.refuse(int(row), patch.values[0], "unbounded")
+
+    def require_bounded(self, starts: Array, unit: Array) -> float:
+        """Climb |φ| / unit from the best of `starts`, refuse a pole, and return the top height."""
+
+        def log_size(cube: Array) -> Array:
+            sizes = [self.sizes(patch.curves, unit) for patch in self.patches(cube)]
+            return np.log(np.concatenate(sizes) + 1e-300)
+
+        starts = starts[largest(log_size(starts), 6)]
+        step = 0.02 * self.continuous
+        tops, heights = climb(log_size, starts, flat=1e-2, step=step, most_steps=60)
+        # A bounded φ is level around its top, at least on one side.
+        offsets = 1e-9 * self._odd * self.continuous * np.array([[1], [-1]])
+        around = 1 - np.abs(1 - np.abs(tops[:, None] + offsets))
+        beside = log_size(around.reshape(-1, tops.shape[1])).reshape(-1, 2).max(axis=1)
+        poles = np.flatnonzero((heights > beside + 0.2) & (heights > heights.max() - 20))
+        if poles.size:
+            self._refuse_pole(tops[poles[0]], unit)
+        return float(np.exp(heights.max()))
+
+    def sizes(self, curves: Array, unit: Array) -> Array:
+        """Return the length of φ at each point, in the given units."""
+        scaled = curves / unit
+        return np.sqrt(np.einsum("nmr,nmr->nm", scaled, scaled) @ self.importance**2)
+
+    def _require(self, good: Array, values: Array, fault: str) -> None:
+        if not good.all():
+            point, _, row = np.argwhere(~good)[0]
+            self.refuse(int(row), values[point], fault)
+
+    def describe(self, values: Array) -> str:
+        """Write a point as "a = 1, b = 2"."""
+        return ", ".join(
+            f"{self.parameter_label(int(index))} = {value:.6g}"
+            for index, value in zip(self.factor.nonlinear, values, strict=True)
+        )
+
+    def refuse(self, row: int, values: Array, fault: str) -> NoReturn:
+        where = self.describe(values)
+        remedy = (
+            "Give the parameters physical bounds (pm.Uniform or pm.Truncated)"
+            if self.cube_map.open_ends.any()
+            else "Narrow the bounds"
+        )
+        raise ModelError(
+            f"The mean of {self._row_label(int(self.rows[row]))} is {fault} at {where}. It must be "
+            f"finite and bounded wherever the priors allow. {remedy} to leave that point out, or "
+            "rewrite the model so that no denominator crosses zero and no logarithm, root or "
+            "exponential leaves its range."
+        )
+
+
+def even_points(dimension: int, count: int) -> Array:
+    """Return fixed, evenly spread points of the unit cube, from a Kronecker sequence."""
+    ratio = 2.0
+    for _ in range(60):  # the generalised golden ratio, which solves x^(d+1) = x + 1
+        ratio = (1 + ratio) ** (1 / (dimension + 1))
+    steps = ratio ** -np.arange(1.0, dimension + 1)
+    if dimension > 4:  # there the sequence fills pairs of axes too slowly
+        return np.random.default_rng(0).random((count, dimension))
+    points = 0.5 + np.arange(1, count + 1)[:, None] * steps
+    return points - np.floor(points)

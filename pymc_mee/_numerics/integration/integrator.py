@@ -1,0 +1,293 @@
+"""What cubature and particles share: nodes for one factor, and the measure of their error."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from scipy import linalg, optimize
+
+from pymc_mee._numerics.dual.terms import tolerance_unit
+from pymc_mee._numerics.integration.basis import Basis
+from pymc_mee._numerics.integration.climb import climb
+from pymc_mee._numerics.integration.integrand import Integrand, Patch, even_points
+from pymc_mee._numerics.integration.nodes import Nodes, weighted_sums
+from pymc_mee._numerics.integration.rejection import Sampler
+from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import largest
+
+
+class Focus(NamedTuple):
+    """A tilt, and how much an error in E[s] matters under it."""
+
+    multipliers: Array  # on the factor's rows
+    eta: Array
+    log_mgf: float
+    mean: Array
+    whitener: Array  # |whitener @ error| is the error's effect on P*, in sds
+    typical: float  # the mean of the squared influence under P*
+
+    def on(self, basis: Basis) -> "Focus":
+        """Return the same focus in a basis that has grown since."""
+        added = basis.rank - len(self.eta)
+        if not added:
+            return self
+        return self._replace(
+            eta=basis.tilt(self.multipliers, self.eta),
+            mean=np.pad(self.mean, (0, added)),
+            whitener=linalg.block_diag(self.whitener, np.eye(added)),
+        )
+
+    def influence(self, nodes: Nodes) -> Array:
+        """Return how much a unit of mass at each node would move P*, in sds; at least 1."""
+        affine = nodes.given(self.eta).affine.mean if nodes.law.size else nodes.features[:, 1:, 0]
+        whitened = nodes.curve_at(affine) @ self.whitener[:, : nodes.rank].T
+        whitened -= self.whitener @ self.mean
+        return np.sqrt(1 + np.einsum("nq,nq->n", whitened, whitened))
+
+
+@dataclass(frozen=True)
+class ErrorTerms:
+    """Separate contributions, as rows, to the error of a factor's moments."""
+
+    mass: Array  # relative error of the normaliser
+    features: Array  # error of E[s]
+    parameters: Array  # error of E[θ], then of E[θ²], in units of the tolerance
+    coverage: float  # how many root sums of squares bound their total
+
+    def bound(self, contributions: Array) -> Array:
+        spread = np.sqrt(np.einsum("ij,ij->j", contributions, contributions))
+        return np.abs(contributions.sum(axis=0)) + self.coverage * spread
+
+    def whitened(self, focus: Focus) -> Array:
+        # Where the data pin many directions, what matters is the error in a few of them.
+        whitener = focus.whitener[:, : self.features.shape[1]] / max(1, np.sqrt(focus.typical) / 2)
+        return np.column_stack([self.mass, self.parameters, self.features @ whitener.T])
+
+    def total(self, focus: Focus) -> float:
+        """Return the size of the whole error, in sds of P*."""
+        return float(np.linalg.norm(self.bound(self.whitened(focus))))
+
+    @staticmethod
+    def between(
+        differences: Array, totals: Array, n_parameters: int, coverage: float
+    ) -> "ErrorTerms":
+        """Turn differences of `Integrator.sums` into errors of the normalised moments."""
+        relative = differences / totals[0]
+        centred = relative[:, 1:] - relative[:, :1] * (totals[1:] / totals[0])
+        cut = 2 * n_parameters
+        return ErrorTerms(relative[:, 0], centred[:, cut:], centred[:, :cut], coverage)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The surroundings of one solve. An integrator drops them when that solve ends."""
+
+    tick: Callable[[], None] = lambda: None
+    executor: Executor | None = None
+    most_values: float = MOST_VALUES
+
+
+class Integrator(ABC):
+    """Chooses the nodes of one factor. Attributes are replaced, never changed in place."""
+
+    name: ClassVar[str]
+    default_tolerance: ClassVar[float]
+    trust: ClassVar[float]  # the KL divergence by which P* may move on one set of nodes
+    unaligned: ClassVar[float] = 0.0  # the share of the total error that any mean may also bear
+    nodes: Nodes
+    seed = 0
+
+    def __init__(
+        self, integrand: Integrand, basis: Basis, spreads: Array, resources: Resources
+    ) -> None:
+        self.integrand, self.basis, self.spreads, self.resources = (
+            integrand,
+            basis,
+            spreads,
+            resources,
+        )
+        cube_map, law = integrand.cube_map, integrand.factor.law
+        self.scale = np.concatenate([cube_map.scale, tolerance_unit(law)])
+        self._centre = np.median(cube_map(integrand.pilot())[0], axis=0)
+        self.checked_size = 0.0  # the largest |φ| that is known not to be a pole
+
+    def moved_to(self, resources: Resources) -> Self:
+        """Return a copy that can be refined without changing this one."""
+        twin = copy.copy(self)
+        twin.resources = resources
+        return twin
+
+    def evaluate(self, cube: Array) -> Nodes:
+        """Return φ on points, growing the basis to hold it and refusing any pole in sight."""
+        patches = self.integrand.patches(cube, self.resources.executor)
+        return Nodes.collect((self._read(patch, len(cube)) for patch in patches), len(cube))
+
+    def _read(self, patch: Patch, of_total: int) -> Nodes:
+        self.resources.tick()
+        integrand, (count, width, n_rows) = self.integrand, patch.curves.shape
+        basis, features = self.basis.cover(
+            patch.curves.reshape(count * width, n_rows), np.tile(integrand.importance, count)
+        )
+        features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
+        nodes = Nodes(*patch[:4], features, integrand.factor.law)
+        if not nodes.squared_size.max() <= (4 * self.checked_size) ** 2:
+            starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
+            self.checked_size = integrand.require_bounded(starts, basis.unit)
+        self.basis = basis
+        self.require_room(of_total)
+        return nodes
+
+    @property
+    def capacity(self) -> int:
+        """The most nodes that fit the budget."""
+        width = len(self.integrand.importance) * self.basis.rank + 3 * len(self.scale) + 4
+        return int(min(MOST_NODES, self.resources.most_values / width))
+
+    def require_room(self, count: float) -> None:
+        if count > self.capacity:
+            raise OverBudgetError(
+                f"{self.name} over {self.integrand.names} needs more than {self.capacity:,} nodes, "
+                "which is all that the memory limit allows"
+            )
+
+    def sums(self, nodes: Nodes, eta: Array, groups: int) -> tuple[Array, Array, Array]:
+        """Integrate 1, θ, θ² and s over equal runs of nodes.
+
+        Returns each run's log scale, its integrals on that scale, and each node's log weight.
+        """
+        conditional = nodes.given(eta)
+        log_weight = np.maximum(nodes.log_weight + conditional.exponent, -1e300).reshape(groups, -1)
+        log_weight = np.fmin(log_weight, 1e300)
+        shift = log_weight.max(axis=1)
+        weight = np.exp(np.maximum(log_weight - shift[:, None], -600.0))
+        first = np.hstack([nodes.values - self._centre, conditional.affine.mean]) / self.scale
+        split = nodes.values.shape[1]
+        second = first**2
+        if self.integrand.moments.min() < 2:  # control a tame function of θ where θ has no moment
+            tame = np.arcsinh(first[:, :split])
+            first[:, :split] = np.where(self.integrand.moments < 1, tame, first[:, :split])
+            second[:, :split] = np.where(self.integrand.moments < 2, tame**2, second[:, :split])
+        second[:, split:] += conditional.affine.variance / self.scale[split:] ** 2
+        moments = [
+            (weight[:, None] @ power.reshape(groups, weight.shape[1], -1))[:, 0]
+            for power in (first, second)
+        ]
+        features = weighted_sums(nodes, weight.ravel(), conditional.affine.mean, groups)
+        return shift, np.column_stack([weight.sum(axis=1), *moments, features]), log_weight
+
+    def deepest(self, direction: Array, known: Nodes, thorough: bool) -> Nodes:
+        """Search the cube for the least direction·φ, and return the local minima found."""
+
+        def depth(nodes: Nodes) -> Array:
+            lowest = nodes.lowest_values(direction @ self.basis.design)[0]
+            return np.where(nodes.log_weight > -np.inf, -lowest, -np.inf)
+
+        def objective(cube: Array) -> Array:
+            return depth(self.evaluate(cube))
+
+        dimension = self.integrand.cube_map.dimension
+        cube, depths = known.cube, depth(known)
+        starts = [cube[largest(depths, 6)]]
+        if thorough:
+            rng = np.random.default_rng(0)
+            count = self.affordable(5e7, 2**10, 2**18)
+            for chunk in np.array_split(even_points(dimension, count), 16):
+                starts.append(chunk[largest(objective(chunk), 2)])
+            starts.append(rng.integers(0, 2, (min(2**dimension, 16), dimension)).astype(float))
+        size = np.abs(depths.max())
+        flat = float(max(1e-13 * size, 1e-11 * np.abs(direction) @ self.basis.unit))
+        tops, heights = climb(objective, np.concatenate(starts), flat=flat)
+        if thorough:
+            polished = [_polish(objective, tops[best]) for best in largest(heights, 2)]
+            tops = np.concatenate([tops, polished])
+        return self.evaluate(tops)
+
+    def affordable(self, values: float, least: int, most: int) -> int:
+        """Return the power of two of points that yields about `values` values of φ."""
+        return int(np.clip(2 ** int(np.log2(max(values / self.integrand.cost, 1))), least, most))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"resources": Resources()}
+
+    def released(self) -> Self:
+        """Return a copy without φ on the nodes, which `restored` computes again."""
+        twin = self.moved_to(Resources())
+        for name, held in vars(self).items():
+            if isinstance(held, Nodes):
+                setattr(twin, name, held[np.zeros(0, int)])
+        return twin
+
+    def restored(self, resources: Resources) -> Self:
+        twin = self.moved_to(resources)
+        if not len(twin.nodes):
+            twin.lay_out(twin.layout())
+        return twin
+
+    @abstractmethod
+    def lay_out(self, layout: dict[str, Array] | None) -> None:
+        """Place the nodes that a `layout` describes, or the first ones."""
+
+    @abstractmethod
+    def accepts(self, layout: dict[str, Array]) -> bool:
+        """Say whether a layout belongs to this method and this cube map."""
+
+    @abstractmethod
+    def layout(self) -> dict[str, Array]:
+        """Return the few numbers that determine the nodes."""
+
+    @abstractmethod
+    def errors(self, focus: Focus) -> ErrorTerms:
+        """Estimate the error of the nodes at a tilt."""
+
+    @abstractmethod
+    def allowed_error(self, tolerance: float) -> float:
+        """Return the `Errors.total` that goes with a tolerance on the mean."""
+
+    @abstractmethod
+    def follow(self, focus: Focus) -> None:
+        """Adapt the nodes roughly to a tilt that is still moving."""
+
+    @abstractmethod
+    def sharpen(self, focus: Focus, error: float, goal: float) -> None:
+        """Bring `Errors.total` from `error` towards `goal`."""
+
+    @abstractmethod
+    def finds_missed_mass(self, focus: Focus, goal: float) -> bool:
+        """Look away from the nodes for mass that matters, and add nodes there if there is any."""
+
+    @abstractmethod
+    def notice(self, points: Nodes) -> None:
+        """Remember points at which a later tilt may put mass."""
+
+    @abstractmethod
+    def sampler(self, multipliers: Array, eta: Array) -> Sampler:
+        """Return a source of independent, new nonlinear parameters with their affine tilts."""
+
+    def _drawn(self, nodes: Nodes, multipliers: Array, eta: Array) -> tuple[Array, Array]:
+        """Return nodes in the form of draws, and their tilted log weights."""
+        conditional = nodes.given(self.basis.tilt(multipliers, eta))
+        draws = np.hstack([nodes.values, conditional.affine_tilt])
+        return draws, nodes.log_weight + conditional.exponent
+
+
+def _polish(objective: Callable[[Array], Array], start: Array) -> Array:
+    """Finish a climb by quasi-Newton steps, which follow a ridge to its end."""
+    offsets = 1e-7 * np.concatenate([np.eye(len(start)), -np.eye(len(start))])
+
+    def descent(point: Array) -> tuple[float, Array]:
+        around = np.clip(point + offsets, 0, 1)
+        heights = np.nan_to_num(objective(np.vstack([point, around])), neginf=-1e300)
+        spans = np.diag(np.subtract(*np.split(around, 2)))
+        return -heights[0], -np.subtract(*np.split(heights[1:], 2)) / spans
+
+    options = {"maxfun": 60, "ftol": 1e-14, "gtol": 0}
+    bounds = [(0, 1)] * len(start)
+    found = optimize.minimize(
+        descent, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+    )
+    return found.x if np.isfinite(found.x).all() else start

@@ -1,0 +1,75 @@
+"""Choose and set up the integrator of a factor."""
+
+import numpy as np
+
+from pymc_mee._numerics.dual.dual import EPS, natural_size
+from pymc_mee._numerics.integration.basis import Basis
+from pymc_mee._numerics.integration.cubature import Cubature
+from pymc_mee._numerics.integration.integrand import Integrand
+from pymc_mee._numerics.integration.integrator import Integrator, Resources
+from pymc_mee._numerics.integration.particles import Particles
+from pymc_mee._numerics.integration.tails import Tails
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+
+MOST_DIMENSIONS = 100
+_MOST_CELLS = (2**17, 2048, 512, 64, 8)  # of enumerated discrete values, by continuous dimension
+_FEW_ROWS = 256  # for which a few more columns of the basis cost next to nothing
+_FINE = 2e-4  # below this tolerance cubature beats particles in four dimensions
+
+
+def method_for(integrand: Integrand, tolerance: float | None) -> type[Integrator]:
+    """Return cubature where the dimension allows it, else particles."""
+    levels = integrand.cube_map.levels
+    if len(levels) > MOST_DIMENSIONS:
+        raise ModelError(
+            f"{len(levels)} parameters ({integrand.names}) enter the model nonlinearly and "
+            f"together; the limit is {MOST_DIMENSIONS}. Parameters that the mean is linear in, "
+            "and separate additive terms, do not count. Fix some parameters, or rewrite the model "
+            "as a sum."
+        )
+    dimension = np.count_nonzero(levels == 0)
+    most = 4 if tolerance is not None and tolerance < _FINE else 3
+    cells = np.prod(levels[levels > 0], dtype=float)
+    return Cubature if dimension <= most and cells <= _MOST_CELLS[dimension] else Particles
+
+
+def new_integrator(
+    integrand: Integrand,
+    tolerance: float | None,
+    noise_scale: Array,
+    resources: Resources,
+    *,
+    seed: int,
+    layout: dict[str, Array] | None = None,
+    multipliers: Array | None = None,
+) -> Integrator:
+    """Check that the factor can be integrated, and place its first nodes."""
+    method = method_for(integrand, tolerance)
+    if integrand.cube_map.open_ends.any() and len(integrand.rows):
+        Tails(integrand).require_tiltable()
+    spreads = integrand.typical_spread()
+    integrand.require_finite_faces()
+    noisy = noise_scale > 0
+    unit = np.where(noisy, noise_scale, natural_size(spreads, np.abs(integrand.baseline)))
+    if multipliers is not None:  # a row that only rounding moves must not be resolved
+        unit[(multipliers == 0) & (unit < 1e-14 * unit.max(initial=0))] = unit.max(initial=0)
+    integrand.require_no_crossing(unit)
+    # The basis may drop what changes λ·φ by less than the tolerance. Noise keeps λ·unit near 1.
+    floor = (1e-6 if len(unit) <= _FEW_ROWS else 1e-4) * min(
+        tolerance or 1.0, method.default_tolerance
+    )
+    if multipliers is not None:
+        floor /= max(1.0, float(np.linalg.norm(multipliers * unit)))
+    elif not noisy.all():
+        floor = 1e-13
+    floor += 8 * EPS * float(np.linalg.norm(integrand.baseline / unit))
+    integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), spreads, resources)
+    integrator.seed = seed
+    integrator.evaluate(integrand.pilot())
+    rank = integrator.basis.rank
+    # A basis also separates vast directions from small ones, so it stays where there are any.
+    if rank > max(32, len(unit) / 2) and integrator.checked_size < 1e6:
+        integrator.basis = integrator.basis.uncompressed()
+    integrator.lay_out(layout if layout is not None and integrator.accepts(layout) else None)
+    return integrator

@@ -1,0 +1,122 @@
+"""Gaussian mixtures, as proposals for importance sampling."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from pymc_mee._numerics.dual.factorizations import covariance_root, row_chunks
+from pymc_mee._utils.typing import Array
+
+_WIDE_SHARE = 0.12  # of each component is spread wider, to bound the weights in its tails
+_EM_STEPS = 7
+
+
+class Mixture(NamedTuple):
+    """Weights (K,), means (K, d) and lower triangular roots of covariances (K, d, d)."""
+
+    weights: Array
+    means: Array
+    roots: Array
+
+    @staticmethod
+    def blend(parts: Sequence[tuple[float, "Mixture"]]) -> "Mixture":
+        scaled = [m._replace(weights=share * m.weights / m.weights.sum()) for share, m in parts]
+        weights, means, roots = map(np.concatenate, zip(*scaled, strict=True))
+        return Mixture(weights / weights.sum(), means, roots)
+
+    @property
+    def _widening(self) -> float:
+        return 1 + 1.8 / np.sqrt(self.means.shape[1])
+
+    def _terms(self, points: Array) -> tuple[Array, Array]:
+        """Return each component's log weight and constant, and its squared distances (N, K)."""
+        count, dimension = self.means.shape
+        inverse = np.linalg.inv(self.roots)
+        offsets = np.einsum("kij,kj->ki", inverse, self.means).ravel()
+        distances = np.empty((len(points), count))
+        for rows in row_chunks(len(points), count * dimension, 256):
+            whitened = points[rows] @ inverse.reshape(-1, dimension).T
+            whitened -= offsets
+            whitened = whitened.reshape(-1, count, dimension)
+            distances[rows] = np.einsum("nkd,nkd->nk", whitened, whitened)
+        log_det = np.log(np.einsum("kii->ki", self.roots)).sum(axis=1)
+        return np.log(self.weights) - log_det - dimension / 2 * np.log(2 * np.pi), distances
+
+    @property
+    def split_weights(self) -> Array:
+        """The weights of each component's narrow and wide part, in turn."""
+        return np.outer(self.weights, [1 - _WIDE_SHARE, _WIDE_SHARE]).ravel()
+
+    def shares(self, points: Array) -> tuple[Array, Array]:
+        """Return each part's share of the density at points, and the log density."""
+        constant, distances = self._terms(points)
+        shrink, dimension = self._widening**-2, self.means.shape[1]
+        parts = np.empty((len(points), 2 * len(constant)))
+        parts[:, ::2] = constant + np.log1p(-_WIDE_SHARE) - 0.5 * distances
+        wide = np.log(_WIDE_SHARE) + dimension / 2 * np.log(shrink)
+        parts[:, 1::2] = constant + wide - 0.5 * shrink * distances
+        top = parts.max(axis=1)
+        parts = np.exp(np.maximum(parts - top[:, None], -300))
+        total = parts @ np.ones(parts.shape[1])
+        return parts / total[:, None], top + np.log(total)
+
+    def log_density(self, points: Array) -> Array:
+        chunks = np.array_split(points, 1 + len(points) // 2**13)
+        return np.concatenate([self.shares(chunk)[1] for chunk in chunks])
+
+    def place(self, picks: Array, normal: Array) -> Array:
+        """Map standard normal points to draws from the parts `picks`."""
+        points = normal * np.where(picks % 2, self._widening, 1.0)[:, None]
+        for component, (mean, root) in enumerate(zip(self.means, self.roots, strict=True)):
+            members = np.flatnonzero(picks // 2 == component)
+            points[members] = mean + points[members] @ root.T
+        return points
+
+    def transform(self, choice: Array, normal: Array) -> Array:
+        """Map uniform numbers, which pick the parts, and standard normal points to draws."""
+        picks = np.searchsorted(np.cumsum(self.split_weights)[:-1], choice, side="right")
+        return self.place(picks, normal)
+
+
+def fit_mixture(points: Array, weights: Array, count: int, rng: np.random.Generator) -> Mixture:
+    """Fit `count` components to points whose weights sum to 1, by expectation maximisation."""
+    overall = _maximize(points, weights[:, None], None)
+    if count == 1:
+        return overall
+    whitened = np.linalg.solve(overall.roots[0], (points - overall.means).T).T
+    distances, nearest, labels = np.ones(len(points)), np.full(len(points), np.inf), 0 * weights
+    for label in range(count):  # seeds far from each other, as in k-means++
+        chance = weights * distances + 1e-300
+        seed = whitened[rng.choice(len(points), p=chance / chance.sum())]
+        to_seed = np.sum((whitened - seed) ** 2, axis=1)
+        labels = np.where(to_seed < nearest, label, labels)
+        distances = nearest = np.minimum(nearest, to_seed)
+    mixture = _maximize(points, weights[:, None] * (labels[:, None] == np.arange(count)), overall)
+    for _ in range(_EM_STEPS):
+        constant, squared = mixture._terms(points)
+        shares = special.softmax(constant - 0.5 * squared, axis=1)
+        mixture = _maximize(points, weights[:, None] * shares, overall)
+    return mixture
+
+
+def _maximize(points: Array, shares: Array, overall: Mixture | None) -> Mixture:
+    """Return the components that best fit points given their shares (N, K) of each."""
+    shares = shares[:, shares.sum(axis=0) > 1e-6]
+    weights = shares.sum(axis=0)
+    shares = shares / weights
+    means, dimension = shares.T @ points, points.shape[1]
+    covariances = np.empty((len(means), dimension, dimension))
+    for component, (mean, share) in enumerate(zip(means, shares.T, strict=True)):
+        members = np.flatnonzero(share > 1e-4 / len(points))
+        centred = (points[members] - mean) * np.sqrt(share[members, None])
+        covariances[component] = centred.T @ centred
+    if overall is not None:
+        # A component with few points borrows the shape of the others.
+        pooled = np.einsum("k,kij->ij", weights, covariances)
+        borrowed = (1 / (1 + 1 / (1.5 * dimension * np.sum(shares**2, axis=0))))[:, None, None]
+        floor = 1e-8 * overall.roots[0] @ overall.roots[0].T
+        covariances = (1 - borrowed) * covariances + borrowed * pooled + floor
+    roots = [covariance_root(covariance + 1e-24 * np.eye(dimension)) for covariance in covariances]
+    return Mixture(weights, means, np.array(roots))

@@ -1,0 +1,183 @@
+"""Weighted nodes on a factor's nonlinear parameters, with its affine ones in closed form."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows, row_chunks
+from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point
+from pymc_mee._numerics.laws.base import Law, Tilted
+from pymc_mee._utils.typing import Array, Matrix
+from pymc_mee._utils.weights import largest, normalized
+
+_NEGLIGIBLE = 1e-8  # the share of a covariance that may be left out
+_FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
+
+
+class Conditional(NamedTuple):
+    """What a tilt does at each node."""
+
+    exponent: Array  # log E[exp(−λ·φ) | node]
+    affine_tilt: Array
+    affine: Tilted
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Points, with φ on them in the coordinates of a basis."""
+
+    cube: Array  # (N, dimension), as the integrator placed them
+    unit: Array  # (N, dimension), as the cube map received them
+    values: Array  # (N, len(nonlinear))
+    log_weight: Array  # (N,), the prior's density times any weight of a rule
+    features: Array  # (N, 1 + len(affine), rank): c(u), then the columns of A(u)
+    law: Law
+
+    def __len__(self) -> int:
+        return len(self.cube)
+
+    def __getitem__(self, index: Array | slice) -> "Nodes":
+        cube, unit, values = self.cube[index], self.unit[index], self.values[index]
+        return Nodes(cube, unit, values, self.log_weight[index], self.features[index], self.law)
+
+    @staticmethod
+    def join(pieces: Sequence["Nodes"]) -> "Nodes":
+        return Nodes.collect(pieces, sum(map(len, pieces)))
+
+    @staticmethod
+    def collect(pieces: Iterable["Nodes"], count: int) -> "Nodes":
+        """Concatenate `count` nodes as they come, with zeros for coordinates added later."""
+        features: Array = np.zeros((count, 0, 0))
+        light, first = [], 0
+        for piece in pieces:
+            if len(piece) == count:
+                return piece
+            if piece.rank > features.shape[2]:
+                wider = np.zeros((count, *piece.features.shape[1:]))
+                wider[:first, : features.shape[1], : features.shape[2]] = features[:first]
+                features = wider
+            features[first : (first := first + len(piece)), :, : piece.rank] = piece.features
+            light.append((piece.cube, piece.unit, piece.values, piece.log_weight))
+        cube, unit, values, log_weight = map(np.concatenate, zip(*light, strict=True))
+        return Nodes(cube, unit, values, log_weight, features, piece.law)
+
+    @property
+    def rank(self) -> int:
+        return self.features.shape[2]
+
+    @cached_property
+    def squared_size(self) -> Array:
+        """The squared length of φ's typical departure from the baseline, at each node."""
+        lengths = np.einsum("nmq,nmq->nm", self.features, self.features)
+        return lengths @ np.concatenate([[1.0], self.law.scale**2])
+
+    def weighted(self, log_weight: Array | float) -> "Nodes":
+        total = self.log_weight + log_weight
+        return Nodes(self.cube, self.unit, self.values, total, self.features, self.law)
+
+    def project(self, eta: Array) -> Array:
+        """Return η·c and η·A at each node."""
+        flat = self.features.reshape(-1, self.rank)
+        return (flat @ eta[: self.rank]).reshape(self.features.shape[:2])
+
+    def given(self, eta: Array) -> Conditional:
+        projected = self.project(eta)
+        tilt = np.ascontiguousarray(projected[:, 1:])
+        if not self.law.size:
+            return Conditional(-projected[:, 0], tilt, Tilted(tilt, tilt, tilt))
+        affine = self.law.tilt(tilt)
+        return Conditional(affine.log_mgf @ np.ones(self.law.size) - projected[:, 0], tilt, affine)
+
+    def log_density(self, eta: Array) -> Array:
+        return self.log_weight + self.given(eta).exponent
+
+    def curve_at(self, affine: Array, index: Array | slice = slice(None)) -> Array:
+        """Return c + A β at the nodes `index`, for one centred β each."""
+        features = self.features[index]
+        if not self.law.size:
+            return features[:, 0]
+        return features[:, 0] + np.einsum("nm,nmq->nq", affine, features[:, 1:])
+
+    def lowest_values(self, direction: Array, negligible: float = 0.0) -> tuple[Array, Array]:
+        """Return the least direction·φ at each node, and the β that gives it."""
+        projected = self.project(direction)
+        affine = extreme_point(self.law, projected[:, 1:], self.law.scale, negligible)
+        affine = np.where(np.isinf(affine), np.sign(affine) * _FAR * self.law.scale, affine)
+        return projected[:, 0] + np.einsum("nm,nm->n", affine, projected[:, 1:]), affine
+
+
+class NodeDetail(NamedTuple):
+    """The distribution over the nodes."""
+
+    probability: Array
+    log_probability: Array
+    conditional: Conditional
+
+
+class NodeTerm(Term):
+    """A factor of P* as a term of the dual."""
+
+    def __init__(self, design: Matrix, nodes: Nodes, spreads: Array, trust: float) -> None:
+        self.design, self.nodes, self._spreads, self._trust = design, nodes, spreads, trust
+
+    def _padded(self, vectors: Array) -> Array:
+        missing = self.design.shape[1] - vectors.shape[-1]
+        return (
+            np.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, missing)]) if missing else vectors
+        )
+
+    def tilt(self, eta: Array) -> TermMoments:
+        nodes = self.nodes
+        conditional = nodes.given(eta)
+        log_mgf, probability, log_probability = normalized(nodes.log_weight + conditional.exponent)
+        mean = self._padded(weighted_sums(nodes, probability, conditional.affine.mean, 1)[0])
+        return TermMoments(
+            eta, log_mgf, mean, NodeDetail(probability, log_probability, conditional)
+        )
+
+    def root(self, moments: TermMoments) -> Array:
+        nodes, (probability, _, conditional) = self.nodes, moments.detail
+        index = np.flatnonzero(probability * (1 + nodes.squared_size) > _NEGLIGIBLE / len(nodes))
+        covariance = np.zeros((self.design.shape[1],) * 2)
+        filled = covariance[: nodes.rank, : nodes.rank]
+        for piece in row_chunks(
+            len(index), nodes.features[0].size, gram_rows(nodes.rank) // nodes.features.shape[1] + 1
+        ):
+            chosen = index[piece]
+            rows, weight = nodes.features[chosen], np.sqrt(probability[chosen])
+            if nodes.law.size:
+                rows[:, 0] += np.einsum("nm,nmq->nq", conditional.affine.mean[chosen], rows[:, 1:])
+            rows[:, 0] -= moments.mean[: nodes.rank]
+            if nodes.law.groups:
+                columns = rows[:, 1:].transpose(0, 2, 1)
+                columns[...] = nodes.law.times_root(conditional.affine_tilt[chosen], columns)
+                rows *= weight[:, None, None]
+            else:
+                sd = np.sqrt(conditional.affine.variance[chosen])
+                rows *= np.column_stack([weight, weight[:, None] * sd])[:, :, None]
+            flat = rows.reshape(-1, nodes.rank)
+            filled += flat.T @ flat
+        return covariance_root(covariance)
+
+    def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
+        values, affine = self.nodes.lowest_values(direction, negligible)
+        values[self.nodes.log_weight == -np.inf] = np.inf
+        best = largest(-values, count)
+        return self._padded(self.nodes.curve_at(affine[best], best))
+
+    def spread(self, rows: Array) -> Array:
+        return self._spreads[rows]
+
+    def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
+        now, then = moments.detail, anchor.detail
+        return float(now.probability @ (now.log_probability - then.log_probability)) / self._trust
+
+
+def weighted_sums(nodes: Nodes, weight: Array, affine_mean: Array, groups: int) -> Array:
+    """Sum weight · E[φ | node] over equal runs of consecutive nodes."""
+    if nodes.law.size:
+        weight = np.column_stack([weight, weight[:, None] * affine_mean])
+    return (weight.reshape(groups, 1, -1) @ nodes.features.reshape(groups, -1, nodes.rank))[:, 0]

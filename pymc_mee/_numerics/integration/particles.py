@@ -1,0 +1,201 @@
+"""Particles for factors of many dimensions: adapt the replicates' proposal, then check it.
+
+Where φ is enormous, the slightest change of λ raises a spike that no sample would meet. Such points
+are kept as spike nodes, which hold λ back and carry next to no mass while it stays.
+"""
+
+import numpy as np
+from scipy import special
+
+from pymc_mee._numerics.integration.importance import FIRST_SIZE, REPLICATES, ImportanceSampler
+from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus
+from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.integration.peaks import (
+    EXTREME,
+    log_normal,
+    spikes,
+    to_scores,
+    undersampled_peaks,
+)
+from pymc_mee._numerics.integration.proposal import fit_proposal
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import effective_size, largest, normalized, tempered
+
+_LEAST_FINAL_SIZE = 2**12  # points on a replicate
+_FOLLOWING_ESS = 600
+_OVERSHOT = 1.5  # new points that raise log 𝒫 by this much show that λ must go back first
+_LEAST_EFFICIENCY = 0.025  # of importance sampling, below which chains do better
+_TRAINING_POINTS = 12_000
+_MOST_DEFENSIVE = 48
+_MOST_SPIKE_NODES = 2048
+_SPIKE_DISCOUNT = np.log(10)  # so that a spike that is also sampled hardly counts twice
+
+
+class Particles(ImportanceSampler):
+    """Replicates that follow λ, and that search for what they miss."""
+
+    name, default_tolerance, trust = "particles", 5e-3, 0.8
+
+    def _renew(self, size: int, focus: Focus) -> None:
+        seed = self.seed + 1
+        sample, spike_nodes = (
+            self._sample(seed, size, focus),
+            self._with_spikes(self._sampled, focus),
+        )
+        self.seed, self._size = seed, size
+        self._set_nodes([sample, spike_nodes])
+
+    def _with_spikes(self, nodes: Nodes, focus: Focus) -> Nodes:
+        """Return the spike nodes, joined by the strongest spikes among `nodes`."""
+        extreme, effect = spikes(nodes, focus.on(self.basis))
+        strongest = largest(effect * extreme, 64, above=1e-9)
+        added = nodes[strongest].weighted(-_SPIKE_DISCOUNT)
+        return Nodes.join([self._spike_nodes, added])[-_MOST_SPIKE_NODES:]
+
+    def allowed_error(self, tolerance: float) -> float:
+        # The scatter of few points is itself too uncertain to accept.
+        enough = self._size >= min(_LEAST_FINAL_SIZE, self._largest_size)
+        return enough * 50 * tolerance
+
+    @property
+    def _largest_size(self) -> int:
+        return 2 ** int(np.log2(max(self.capacity / REPLICATES, 1)))
+
+    def _refit(self, focus: Focus, good_enough: float) -> None:
+        """Fit the proposal again. It stays one Gaussian while its efficiency is `good_enough`."""
+        rng, dimension = np.random.default_rng([self.seed, 1]), self.integrand.cube_map.dimension
+        weights = tempered(self._emphasis(focus)(self._sampled), max(150, 15 * dimension))
+        simple = len(self._fitted.weights) == 1 and len(self._warp.levels) == 2 and not self._stride
+        simple = simple and effective_size(weights) > good_enough * len(weights)
+        # Keep heavy points, and light ones by chance, so that the fit costs the same at any size.
+        chance = np.minimum(1, weights * min(1000 * dimension, _TRAINING_POINTS))
+        kept = np.flatnonzero(rng.random(len(chance)) < chance)
+        weights = weights[kept] / chance[kept]
+        points = to_scores(self.nodes.cube[kept])
+        self._warp, self._fitted = fit_proposal(points, weights / weights.sum(), rng, simple)
+
+    def _efficiency(self, focus: Focus) -> float:
+        probability = normalized(self._emphasis(focus)(self._sampled))[1]
+        return effective_size(probability) / len(probability)
+
+    def follow(self, focus: Focus) -> None:
+        size, previous = FIRST_SIZE if self._stride else min(self._size, 2 * FIRST_SIZE), 0.0
+        for _ in range(40):
+            self._refit(focus, 0.1)
+            self._renew(size, focus)
+            log_mgf = normalized(self.nodes.log_density(focus.on(self.basis).eta))[0]
+            efficiency = self._efficiency(focus)
+            if efficiency * len(self.nodes) > _FOLLOWING_ESS or log_mgf > focus.log_mgf + _OVERSHOT:
+                return
+            if efficiency < 1.3 * previous:
+                size *= 2
+                if self._stride or efficiency < _LEAST_EFFICIENCY:
+                    size, self._stride = FIRST_SIZE, self._stride or 0.5
+            previous = efficiency
+
+    def sharpen(self, focus: Focus, error: float, goal: float) -> None:
+        defensive, spiked = self._explore(focus, 0.3)
+        if spiked:
+            return
+        self._add_defensive(defensive)
+        excess = error / goal if goal else 1.0
+        # Scrambled points converge at best as 1/N; refuse at once what even that cannot reach.
+        self.require_room(len(self.nodes) * excess)
+        growth = excess ** (2 if self._stride else 1.5) if goal else _LEAST_FINAL_SIZE / self._size
+        size = self._size * 2 ** int(np.clip(np.ceil(np.log2(growth)), 1, 3))
+        if self._efficiency(focus) < _LEAST_EFFICIENCY and not self._stride:
+            self._stride, size = 0.5, self._size // 2
+        self._refit(focus, 0.5)
+        self._renew(max(min(size, self._largest_size), 2 * min(self._size, size)), focus)
+
+    def notice(self, points: Nodes) -> None:
+        self._kept_probes = np.concatenate([self._kept_probes, points.cube])[-16:]
+
+    def finds_missed_mass(self, focus: Focus, goal: float) -> bool:
+        allowed = goal / 10
+        found, spiked = self._explore(focus, allowed)
+        if spiked:
+            return True
+        before = self._defensive, self._stride
+        self._add_defensive(found)
+        fresh = self._sample(self.seed + 2**40, self._size // 2, focus)
+        if self._agrees_with(fresh, focus):
+            self._defensive, self._stride = before
+            return self._adds_spike_nodes(fresh, focus, allowed)
+        heaviest = to_scores(fresh.cube[largest(self._emphasis(focus)(fresh), 2)])
+        widths = np.diag(0.5 * to_scores(fresh.cube).std(axis=0))
+        self._add_defensive(Mixture(np.ones(2), heaviest, np.array([widths, widths])))
+        self._renew(self._size, focus)
+        return True
+
+    def _agrees_with(self, fresh: Nodes, focus: Focus) -> bool:
+        """Say whether, spikes apart, fresh points give the moments that λ was fitted to."""
+        focus = focus.on(self.basis)
+        theirs, mine = (
+            self._replicates(
+                nodes.weighted(np.where(spikes(nodes, focus.on(self.basis))[0], -np.inf, 0)), focus
+            )
+            for nodes in (fresh, self._sampled)
+        )
+        errors = self._scatter(theirs - mine, mine.mean(axis=0))
+        gap = ErrorTerms.between(
+            (theirs - mine).mean(axis=0)[None], mine.mean(axis=0), len(self.scale), 0
+        )
+        gaps, bounds = gap.whitened(focus)[0], errors.bound(errors.whitened(focus))
+        means = slice(1 + len(self.scale))
+        own = self.errors(focus).total(focus)
+        return bool(
+            np.linalg.norm(gaps) <= own and np.all(np.abs(gaps[means]) <= bounds[means] + 1e-9)
+        )
+
+    def _adds_spike_nodes(self, nodes: Nodes, focus: Focus, allowed: float) -> bool:
+        """Add the spikes among `nodes` if one has more than the allowed effect, and say if so."""
+        extreme, effect = spikes(nodes.weighted(-_SPIKE_DISCOUNT), focus.on(self.basis))
+        known = (
+            spikes(self._spike_nodes, focus.on(self.basis))[1].max()
+            if len(self._spike_nodes)
+            else 0
+        )
+        if not np.any(extreme & (effect > allowed + 2 * known)):
+            return False
+        self._set_nodes([self._sampled, self._with_spikes(nodes, focus)])
+        return True
+
+    def _explore(self, focus: Focus, allowed: float) -> tuple[Mixture, bool]:
+        """Search for peaks. Return components for them, and whether spike nodes were added."""
+
+        def log_density(nodes: Nodes) -> Array:
+            return nodes.log_density(focus.on(self.basis).eta) - focus.log_mgf
+
+        # A point that is high for its place, but not for its weight, may lie on a spike's flank.
+        some = self._sampled[:: 1 + len(self.nodes) // 2**16]
+        exponent = some.given(focus.on(self.basis).eta).exponent - focus.log_mgf
+        influence = focus.on(self.basis).influence(some)
+        nearness = np.where(influence**2 > EXTREME * focus.typical, exponent / influence, -np.inf)
+        starts = [
+            self.nodes.cube[largest(log_density(self.nodes), 6)],
+            some.cube[largest(influence, 4)],
+            some.cube[largest(nearness, 16)],
+            self._kept_probes,
+        ]
+        if len(self._spike_nodes):
+            spike_nodes = self._spike_nodes
+            nearness = log_density(spike_nodes) / focus.on(self.basis).influence(spike_nodes)
+            starts += [spike_nodes.cube[largest(nearness, 12)], spike_nodes.cube[-12:]]
+        rng = np.random.default_rng([self.seed, len(self.nodes)])
+        height = self._on_scores(log_density)
+        peaks = undersampled_peaks(height, to_scores(np.vstack(starts)), self._proposal, rng)
+        if not len(peaks.centres):
+            return peaks.as_components(peaks.heights, self._defensive), False
+        nodes = self.evaluate(special.ndtr(peaks.centres))
+        nodes = nodes.weighted(log_normal(peaks.centres) + peaks.log_volume)
+        effect = spikes(nodes, focus.on(self.basis))[1]
+        defensive = peaks.as_components(effect - 1e-3, self._defensive)
+        return defensive, self._adds_spike_nodes(nodes, focus, allowed)
+
+    def _add_defensive(self, defensive: Mixture) -> None:
+        fields = zip(
+            self._defensive, defensive._replace(weights=np.ones(len(defensive.means))), strict=True
+        )
+        self._defensive = Mixture(*(np.concatenate(pair)[-_MOST_DEFENSIVE:] for pair in fields))

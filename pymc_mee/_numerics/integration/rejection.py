@@ -1,0 +1,66 @@
+"""Independent draws by rejection."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pymc_mee._utils.errors import ConvergenceError
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import normalized
+
+type Sampler = Callable[[int, np.random.Generator], Array]
+
+_BATCH = 2**17
+_PILOT = 2000  # the fewest weights from which to learn a ceiling
+_MOST_TRIES_A_DRAW = 5000
+
+
+@dataclass
+class Rejection:
+    """A sampler, from a source of proposals with their log importance weights.
+
+    The ceiling on the weights is learnt from them, and clips no more than a share `bias` of mass.
+    """
+
+    propose: Callable[[int, np.random.Generator], tuple[Array, Array]]
+    bias: float
+    names: str
+
+    @cached_property
+    def _pilot_ceiling(self) -> float:
+        """A ceiling for calls too small to learn their own."""
+        return _ceiling(self.propose(_PILOT, np.random.default_rng(0))[1], self.bias)
+
+    def __call__(self, count: int, rng: np.random.Generator) -> Array:
+        # A point is accepted under any ceiling below its key: its weight over a uniform number.
+        log_weights, keys, kept = np.zeros(0), np.zeros(0), []
+        batch, tried = min(int(1.2 * count) + 3, _BATCH), 0
+        ceiling = self._pilot_ceiling if batch < _PILOT else -np.inf
+        while (accepted := np.count_nonzero(keys > ceiling)) < count:
+            if tried > _MOST_TRIES_A_DRAW * max(count, 1000):
+                raise ConvergenceError(
+                    f"Fewer than one in {_MOST_TRIES_A_DRAW} proposals for {self.names} is "
+                    "accepted. Fit again with a smaller `tol` or with narrower bounds."
+                )
+            if tried:
+                batch = min(int(1.1 * (count - accepted) * tried / (accepted + 1)) + 3, _BATCH)
+            points, log_weight = self.propose(batch, rng)
+            tried += batch
+            if len(log_weights) < 8 * _BATCH:
+                log_weights = np.concatenate([log_weights, log_weight])
+                if len(log_weights) >= _PILOT:
+                    ceiling = max(ceiling, _ceiling(log_weights, self.bias))
+            key = log_weight + rng.standard_exponential(batch)
+            keys = np.concatenate([keys, key[key > ceiling]])
+            kept.append(points[key > ceiling])
+        return np.concatenate(kept)[keys > ceiling][:count]
+
+
+def _ceiling(log_weights: Array, bias: float) -> float:
+    """Return the log of the lowest ceiling that clips no more than a share `bias` of the mass."""
+    log_total, probability, _ = normalized(log_weights)
+    ranked = -np.sort(-probability)
+    clipped = np.cumsum(ranked) - ranked * np.arange(1, len(ranked) + 1)
+    return log_total + float(np.log(ranked[np.searchsorted(clipped, bias, side="right") - 1]))

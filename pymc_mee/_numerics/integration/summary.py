@@ -1,0 +1,61 @@
+"""The moments of a factor's parameters, and how they respond to the data."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import linalg, sparse
+
+from pymc_mee._numerics.dual.terms import TermMoments
+from pymc_mee._utils.typing import Array, Matrix
+
+
+class FactorSummary(NamedTuple):
+    """Moments of a factor's nonlinear parameters, then of its affine ones."""
+
+    mean: Array
+    covariance: Array
+    loading: Array  # root⁻¹ Cov(s, θ)
+
+
+def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
+    """Return the moments of the parameters behind a `NodeTerm`."""
+    probability, _, conditional = moments.detail
+    index = np.flatnonzero(probability * (1 + term.nodes.squared_size) > 1e-22)
+    nodes, weight = term.nodes[index], probability[index]
+    affine, split, law = conditional.affine.mean[index], nodes.values.shape[1], nodes.law
+    values = np.hstack([nodes.values - nodes.values[0], affine])
+    mean = weight @ values
+    weighted = (values - mean) * weight[:, None]
+    covariance = weighted.T @ (values - mean)
+    cross = np.zeros((len(root), len(mean)))
+    cross[: nodes.rank] = (nodes.curve_at(affine) - moments.mean[: nodes.rank]).T @ weighted
+    if law.groups:
+        identity = np.broadcast_to(np.eye(law.size), (len(index), law.size, law.size))
+        roots = law.times_root(conditional.affine_tilt[index], identity)
+        within = weight[:, None, None] * (roots @ roots.transpose(0, 2, 1))
+        covariance[split:, split:] += within.sum(axis=0)
+        cross[: nodes.rank, split:] += np.einsum("nmq,nmk->qk", nodes.features[:, 1:], within)
+    elif law.size:
+        within = weight[:, None] * conditional.affine.variance[index]
+        covariance[split:, split:] += np.diag(within.sum(axis=0))
+        cross[: nodes.rank, split:] += np.einsum("nmq,nm->qm", nodes.features[:, 1:], within)
+    loading = linalg.lapack.dtrtrs(root, cross, lower=True)[0]
+    return FactorSummary(mean + np.concatenate([nodes.values[0], law.center]), covariance, loading)
+
+
+def loadings(roots: Sequence[Matrix], summaries: Sequence[FactorSummary]) -> list[Matrix]:
+    """Return root⁻¹ Cov(s, θ) for each term: the linear one, if any, then the factors."""
+    linear = roots[: len(roots) - len(summaries)]
+    own = [sparse.diags_array(root) if root.ndim == 1 else root.T for root in linear]
+    return own + [summary.loading for summary in summaries]
+
+
+def parameter_covariance(
+    roots: Sequence[Matrix], summaries: Sequence[FactorSummary], inner: Array
+) -> Array:
+    """Return Cov(θ, φ) x, given z = Fᵀx from `Curvature.solve`."""
+    pieces, first = [np.zeros((0, inner.shape[1]))], 0
+    for loading in loadings(roots, summaries):
+        pieces.append(loading.T @ inner[first : (first := first + loading.shape[0])])
+    return np.vstack(pieces)

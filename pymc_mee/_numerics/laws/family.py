@@ -1,0 +1,58 @@
+"""The base of laws whose entries are independent and share a formula."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._numerics.laws.cube_maps import ProductMap
+from pymc_mee._utils.indexing import compact, is_everything, select
+from pymc_mee._utils.typing import Array
+
+# A decorator: absurd tilts give inf or NaN, which the solver reads as a step too far.
+quietly = np.errstate(all="ignore")
+
+
+class Family(Law):
+    """Independent entries, each with its own values of the constructor's arguments."""
+
+    parameters: tuple[Array, ...]
+
+    def _keep(self, *parameters: ArrayLike) -> list[Array]:
+        """Store the parameters, broadcast together, and return them with repeats cut out."""
+        arrays = [np.atleast_1d(np.asarray(values, dtype=float)) for values in parameters]
+        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        self.parameters = tuple(np.broadcast_to(array, shape) for array in arrays)
+        return [compact(array) for array in self.parameters]
+
+    def _describe(
+        self, center: ArrayLike, scale: ArrayLike, lower: ArrayLike, upper: ArrayLike
+    ) -> None:
+        size = len(self.parameters[0])
+        self.center, self.scale, self.lower, self.upper = (
+            np.broadcast_to(values, size) for values in (center, scale, lower, upper)
+        )
+
+    def take(self, index: Array) -> Law:
+        index = np.asarray(index, dtype=np.intp)
+        if is_everything(index, self.size):
+            return self
+        return type(self)(*(select(values, index) for values in self.parameters))
+
+    def cube_map(self) -> CubeMap:
+        made: dict[bytes, CubeMap] = {}
+        parts = []
+        for index in np.arange(self.size)[:, None]:
+            key = b"".join(values[index].tobytes() for values in self.parameters)
+            if key not in made:
+                entry = type(self)(*(values[index] for values in self.parameters))
+                made[key] = entry._entry_map()
+            parts.append((index, made[key]))
+        return ProductMap(parts)
+
+    def _entry_map(self) -> CubeMap:
+        """Return the cube map of a law that has one entry."""
+        return super().cube_map()
+
+    def _typical_values(self) -> Array:
+        """Return fixed draws of a law that has one entry."""
+        return self.draw(np.zeros((256, 1)), np.random.default_rng(0))[:, 0]

@@ -1,0 +1,75 @@
+"""The estimation problem as arrays and callables, free of PyMC.
+
+With θ a flat vector of parameters, the curve is a sum of terms that share none of them::
+
+    φ(θ) = baseline + design @ (θ[linear] − center) + Σ factors (c(u) + A(u) @ (β − center))
+
+P* ∝ p₀ exp(−λ·φ) is then a product over the terms, and each is integrated alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._utils.typing import Array, Label, Matrix
+
+
+@dataclass(frozen=True)
+class Linear:
+    """The parameters that enter φ through a constant matrix and have closed-form tilts."""
+
+    parameters: Array  # indices into θ; may be empty
+    law: Law
+    design: Matrix  # (r, len(parameters)), dense or CSR; never written to
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Parameters u that need nodes, with the closed-form parameters β that they multiply.
+
+    ``evaluate`` maps values of u, ``(N, len(nonlinear))``, to ``(N, 1 + len(affine), len(rows))``:
+    first c(u), then the columns of A(u). It passes on NaN and infinities without warnings.
+    """
+
+    nonlinear: Array  # indices into θ
+    cube_map: CubeMap
+    affine: Array  # indices into θ; may be empty
+    law: Law
+    rows: Array  # the sorted observations that this term can change; may be empty
+    evaluate: Callable[[Array], Array]
+    branch: Callable[[Array], Array] | None = None  # of u; changes where a denominator's sign does
+
+
+@dataclass(frozen=True)
+class Curve:
+    """φ and the priors, split into terms. Each parameter belongs to exactly one."""
+
+    baseline: Array  # (r,)
+    linear: Linear
+    factors: tuple[Factor, ...]
+    parameter_label: Label
+
+    @property
+    def n_parameters(self) -> int:
+        sizes = (len(factor.nonlinear) + len(factor.affine) for factor in self.factors)
+        return len(self.linear.parameters) + sum(sizes)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Minimise KL(P) + Σ weights·KL(Q) subject to E[φ] + E[ξ] = observed.
+
+    Q* is the noise law tilted by λ / weights. A weight of 0 drops the balance, whose observation
+    may then be NaN; a weight of k is the same as k copies of the row.
+    """
+
+    curve: Curve
+    observed: Array  # (r,)
+    noise: Law  # of size r
+    weights: Array  # (r,)
+    row_label: Label
+
+    @property
+    def noisy(self) -> Array:
+        """Whether each row is a measurement: present, and neither exact nor an inequality."""
+        return (self.weights > 0) & (self.noise.scale > 0)

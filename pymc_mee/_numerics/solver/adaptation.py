@@ -1,0 +1,197 @@
+"""Alternate between solving for λ on the nodes and choosing nodes for λ, until both hold."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint, Move
+from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, retreat, warm_start
+from pymc_mee._numerics.dual.terms import LinearTerm, Term
+from pymc_mee._numerics.integration.integrator import Integrator
+from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
+from pymc_mee._numerics.integration.summary import FactorSummary
+from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
+from pymc_mee._utils.matrices import embed
+from pymc_mee._utils.monitor import Monitor, OverBudgetError
+from pymc_mee._utils.typing import Array
+
+_MOST_ROUNDS = 200
+_MOST_STEPS = 300
+_STEPS_A_ROUND = 25
+_MOST_STUCK = 50  # rounds whose steps run out; along a steep wall of φ progress is slow
+_COARSE = 0.3  # sds
+_OVERSHOT = 0.3  # a rise in log 𝒫 on new nodes, beyond which λ is drawn back
+
+
+class BlockedError(Exception):
+    """Newton's method can go no further; the data may be infeasible."""
+
+    def __init__(self, descent: Descent, proven: bool) -> None:
+        self.descent, self.proven = descent, proven
+
+
+@dataclass
+class Adaptation:
+    """One independent block of a problem, while it is being solved."""
+
+    balances: Balances
+    rows: Array  # the block's observations, among all
+    linear: LinearTerm | None
+    integrators: Sequence[Integrator]
+    tolerance: float
+    monitor: Monitor
+    iterations: int = 0
+
+    def __post_init__(self) -> None:
+        self._places = []  # for each factor: which of its rows are balances, and which ones
+        for integrator in self.integrators:
+            used = np.isin(integrator.integrand.rows, self.rows)
+            self._places.append((used, np.searchsorted(self.rows, integrator.integrand.rows[used])))
+        self.reached: Assessment | None = None  # the last one at which the balances held
+        self.found = [integrator.nodes[:0] for integrator in self.integrators]
+        self.point: DualPoint
+
+    def dual(self, nodes: Sequence[Nodes] | None = None) -> Dual:
+        """Return the dual on the integrators' nodes, or on others."""
+        terms: list[Term] = [] if self.linear is None else [self.linear]
+        for index, integrator in enumerate(self.integrators):
+            used, places = self._places[index]
+            spreads = np.zeros(len(self.rows))
+            spreads[places] = integrator.spreads[used]
+            design = integrator.basis.design[used]
+            if integrator.basis.is_identity or len(places) < len(self.rows) / 4:
+                design = sparse.csr_array(design)
+            design = embed(design, places, len(self.rows))
+            chosen = integrator.nodes if nodes is None else nodes[index]
+            terms.append(NodeTerm(design, chosen, spreads, integrator.trust))
+        return Dual(self.balances, terms)
+
+    def on_factor(self, index: int, multipliers: Array) -> Array:
+        used, places = self._places[index]
+        spread = np.zeros(len(used))
+        spread[used] = multipliers[places]
+        return spread
+
+    def start_from(self, guess: Move | None) -> None:
+        dual = self.dual()
+        self.point = (
+            dual.at(dual.origin()) if guess is None else warm_start(dual, dual.lift(*guess))
+        )
+
+    def solve(self) -> Assessment:
+        """Move `point` to the solution."""
+        safe, stuck = self.point.dual.origin(), 0
+        if self.integrators and not self.point.noise.eta.any():
+            self._resolve_curve()
+        for _ in range(_MOST_ROUNDS):
+            most_steps = _STEPS_A_ROUND if self.integrators else _MOST_STEPS
+            descent = minimize(self.point, most_steps, self.monitor.tick)
+            self.point, status = descent.point, descent.status
+            self.iterations += descent.iterations
+            stuck += status is Status.STUCK
+            if status is Status.BLOCKED and self._confirms(descent.direction, descent.point):
+                raise BlockedError(descent, proven=True)
+            if stuck > (_MOST_STUCK if self.integrators else 0):
+                raise BlockedError(descent, proven=False)
+            converged = status is Status.CONVERGED
+            assessment = self._assess(responsive=True)
+            self.reached = assessment if converged else self.reached
+            if converged and not self.improve(assessment):
+                return assessment
+            if not converged:
+                for integrator, focus in zip(self.integrators, assessment.focuses, strict=True):
+                    integrator.follow(focus)
+            self.point, safe = self._resume(self.point, safe)
+        raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
+
+    def _resolve_curve(self) -> None:
+        """Before λ moves, refine nodes that are too sparse to show the shape of φ."""
+        assessment = self._assess(responsive=True)
+        jobs = zip(self.integrators, assessment.focuses, assessment.errors, strict=True)
+        for integrator, focus, error in jobs:
+            if error > _COARSE and integrator.name == "cubature":
+                integrator.follow(focus)
+        self.start_from(None)
+
+    def integrate(self, multipliers: Array) -> Assessment:
+        """Choose nodes for a fixed λ."""
+        rough = True
+        for _ in range(_MOST_ROUNDS):
+            dual = self.dual()
+            self.point = dual.at(dual.lift(multipliers))
+            assessment = self._assess(responsive=False)
+            self.reached = assessment
+            rough = rough and max(assessment.errors, default=0) > 0.5
+            if rough:
+                for integrator, focus in zip(self.integrators, assessment.focuses, strict=True):
+                    integrator.follow(focus)
+            elif not self.improve(assessment):
+                return assessment
+        raise OverBudgetError(f"the nodes did not settle in {_MOST_ROUNDS} rounds")
+
+    def improve(self, assessment: Assessment) -> bool:
+        """Add nodes where they fall short or miss mass, and say whether any was added."""
+        fields = assessment.focuses, assessment.errors, assessment.goals
+        jobs = list(zip(self.integrators, *fields, strict=True))
+        short = [job for job in jobs if not job[2] <= job[3]]
+        if short:
+            digits = np.log(max(assessment.worst, self.tolerance)) / np.log(self.tolerance)
+            count = sum(len(integrator.nodes) for integrator in self.integrators)
+            self.monitor.report(0.9 * digits, f"{count:,} nodes, error {assessment.worst:.0e}")
+            for integrator, focus, error, goal in short:
+                integrator.sharpen(focus, error, goal)
+            return True
+        return sum(job[0].finds_missed_mass(job[1], job[3]) for job in jobs) > 0
+
+    def _assess(self, responsive: bool) -> Assessment:
+        multipliers = [
+            self.on_factor(i, self.point.noise.eta) for i in range(len(self.integrators))
+        ]
+        return assess(self.point, self.integrators, multipliers, self.tolerance, responsive)
+
+    def moments(self, summaries: Sequence[FactorSummary] | None = None) -> tuple[Array, Array]:
+        """Return the means and sds of the block's parameters."""
+        summaries = summaries or factor_summaries(self.point, len(self.integrators))
+        pairs = [(summary.mean, np.diag(summary.covariance)) for summary in summaries]
+        if self.linear is not None:
+            moments = self.point.terms[0]
+            pairs.insert(0, (self.linear.law.center + moments.mean, moments.detail))
+        mean, variance = np.hstack([np.zeros((2, 0)), *map(np.array, pairs)])
+        return mean, np.sqrt(variance)
+
+    def reach(self, direction: Array, thorough: bool) -> Dual:
+        """Return the dual on the nodes and the points that lie furthest against a direction."""
+        reached = []
+        for index, integrator in enumerate(self.integrators):
+            towards = self.on_factor(index, direction)
+            known = Nodes.join([self.found[index], integrator.nodes])
+            deepest = integrator.deepest(towards, known, thorough)
+            self.found[index] = Nodes.join([self.found[index], deepest])[-4096:]
+            integrator.notice(deepest)
+            reached.append(Nodes.join([deepest, known]))
+        return self.dual(reached)
+
+    def _confirms(self, direction: Move, near: DualPoint) -> bool:
+        """Say whether a direction that separates the data from the nodes does so from all of φ."""
+        if not self.integrators:
+            return True
+        for thorough in (False, True):
+            dual = self.reach(direction.multipliers, thorough)
+            if dual.margin(dual.lift(*direction), near) > 1:
+                return False
+        return True
+
+    def _resume(self, before: DualPoint, safe: Move) -> tuple[DualPoint, Move]:
+        """Carry λ over to new nodes, drawing it back if they show that it overshot."""
+        dual = self.dual()
+        point = dual.at(dual.lift(*before.position))
+        pairs = zip(point.terms, before.terms, strict=True)
+        if sum(now.log_mgf - then.log_mgf for now, then in pairs) < _OVERSHOT:
+            return point, point.position
+        refuge = min(dual.at(dual.lift(*safe)), dual.at(dual.origin()), key=lambda p: p.value)
+        candidates = [retreat(refuge, point), point]
+        if point.value < np.inf:
+            candidates.append(repair(point, before.value))
+        return min(candidates, key=lambda p: p.value), refuge.position

@@ -1,0 +1,127 @@
+"""What is kept of a block once it is solved, or once it has failed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.dual import EPS, DualPoint
+from pymc_mee._numerics.integration.integrator import Resources
+from pymc_mee._numerics.integration.summary import loadings, parameter_covariance
+from pymc_mee._numerics.integration.tails import Tails
+from pymc_mee._numerics.problem import Problem
+from pymc_mee._numerics.solver.adaptation import Adaptation
+from pymc_mee._numerics.solver.assessment import Assessment
+from pymc_mee._numerics.solver.ensemble import TiltedFactor
+from pymc_mee._numerics.solver.solution import BlockCurvature
+from pymc_mee._utils.errors import ConvergenceError, LastState
+from pymc_mee._utils.typing import Array
+
+_KEPT_VALUES = 4e7  # floats on nodes that a result may hold; beyond that they are recomputed
+_VAST = 1e9  # a range of φ, in noise units, to blame for a failure
+
+
+class BlockResult(NamedTuple):
+    """A solved block."""
+
+    multipliers: Array
+    linear_tilt: Array
+    factors: list[TiltedFactor]
+    parameters: Array
+    mean_error: Callable[[], Array]
+    curvature: BlockCurvature | None
+    residual: float
+    iterations: int
+    shortfall: float = 0.0  # the tolerance reached, if it is rougher than the default
+
+
+def block_result(
+    adaptation: Adaptation, assessment: Assessment, parameters: Array, n_factors: int
+) -> BlockResult:
+    """Collect the result, given the number of factors that share the memory."""
+    point, factors = adaptation.point, []
+    curved = point.terms[len(point.terms) - len(adaptation.integrators) :]
+    for integrator, focus, moments, summary in zip(
+        adaptation.integrators, assessment.focuses, curved, assessment.summaries, strict=True
+    ):
+        if integrator.integrand.cube_map.open_ends.any():
+            Tails(integrator.integrand).require_empty(focus.multipliers, focus.log_mgf)
+        nodes = integrator.nodes
+        small = 2 * nodes.features.size + 20 * len(nodes) < _KEPT_VALUES / n_factors
+        finished = integrator.moved_to(Resources()) if small else integrator.released()
+        factors.append(TiltedFactor(finished, moments._replace(detail=None), summary, len(nodes)))
+
+    curvature, residual = None, 0.0
+    if adaptation.iterations:
+        links = loadings(point.roots, assessment.summaries)
+        curvature = BlockCurvature(adaptation.rows, parameters, point.curvature(point.slack), links)
+        residual = float(point.imbalance.max())
+    mean, sd = adaptation.moments(assessment.summaries)
+    known = assessment.mean_error + 16 * EPS * (np.abs(mean) + np.minimum(sd, assessment.scale))
+    mean_error = partial(_mean_error, known, point, assessment, curvature and curvature.hessian)
+    if factors:  # now, so that the nodes can be freed; in closed form it waits until it is needed
+        mean_error = partial(np.copy, mean_error())
+    linear_tilt = point.terms[0].eta if adaptation.linear is not None else np.zeros(0)
+    return BlockResult(
+        point.noise.eta,
+        linear_tilt,
+        factors,
+        parameters,
+        mean_error,
+        curvature,
+        residual,
+        adaptation.iterations,
+    )
+
+
+def _mean_error(
+    known: Array, point: DualPoint, assessment: Assessment, hessian: Curvature | None
+) -> Array:
+    """Add the shift in the means from what is left of the balances, and from their rounding."""
+    if hessian is None:
+        return known
+    signs = np.random.default_rng(0).integers(0, 2, (len(point.gradient), 3), dtype=np.int8) * 2 - 1
+    causes = np.column_stack([point.gradient, signs * point.rounding[:, None]])
+    shifts = parameter_covariance(point.roots, assessment.summaries, hessian.solve(causes)[1])
+    return known + 2 * np.abs(shifts[:, 0]) + np.linalg.norm(shifts[:, 1:], axis=1)
+
+
+def convergence_error(
+    problem: Problem, adaptation: Adaptation | None, parameters: Array, cause: str
+) -> ConvergenceError:
+    """Describe a block that ran out of budget, with its last state and what to try."""
+    multipliers, fitted = np.full((2, len(problem.observed)), np.nan)
+    mean, sd, mean_error = np.full((3, problem.curve.n_parameters), np.nan)
+    residual = np.nan
+    if adaptation is not None:
+        point, rows = adaptation.point, adaptation.rows
+        multipliers[rows], residual = point.noise.eta, float(point.imbalance.max(initial=0))
+        left = point.gradient + point.noise.mean + adaptation.balances.noise.center
+        fitted[rows] = problem.observed[rows] - left
+        mean[parameters], sd[parameters] = adaptation.moments()
+        if adaptation.reached is not None:
+            mean_error[parameters] = adaptation.reached.mean_error
+    return ConvergenceError(
+        f"The fit did not converge: {cause}. {_advice(adaptation)} The last state is in this "
+        "error's `state`.",
+        state=LastState(multipliers, fitted, mean, sd, mean_error, residual),
+    )
+
+
+def _advice(adaptation: Adaptation | None) -> str:
+    if adaptation is not None:
+        if (reached := adaptation.reached) and adaptation.tolerance < reached.tolerance < 0.03:
+            return (
+                f"Try `tol={2 * reached.tolerance:.0e}`, which is within reach, or narrower bounds."
+            )
+        for integrator in adaptation.integrators:
+            if integrator.checked_size > _VAST:
+                where = integrator.nodes.values[integrator.nodes.squared_size.argmax()]
+                return (
+                    f"The model's mean reaches {integrator.checked_size:.0e} times the noise near "
+                    f"{integrator.integrand.describe(where)}, and floating point cannot balance "
+                    "that against the data. Narrow the bounds to leave that region out."
+                )
+    return "Try narrower bounds, wider noise or fewer nonlinear parameters."

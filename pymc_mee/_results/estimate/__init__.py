@@ -1,0 +1,1 @@
+"""The point estimate: the one curve that lies nearest to the ensemble's mean."""

@@ -1,0 +1,119 @@
+"""Draws from P* and Q*, assembled as ArviZ expects them."""
+
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+import numpy as np
+import xarray as xr
+from pytensor.graph.basic import Variable
+from scipy import sparse
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._model.description import Description, Scales
+from pymc_mee._model.layout import Layout
+from pymc_mee._numerics.laws import Law
+from pymc_mee._results.export.saved import mee_group
+from pymc_mee._utils.axes import SAMPLE_DIMS
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.typing import Array
+
+MAX_NUMBERS = 2**30  # in one DataTree: 8 GiB
+
+
+def sample_tree(
+    estimation: Estimation, draws: int, chains: int, rng: np.random.Generator
+) -> xr.DataTree:
+    """Draw from the fitted densities, and add the data and the `mee` group."""
+    description = estimation.description
+    tensors = {**description.free, **description.deterministics}
+    noise, tilt = estimation.solution.problem.noise, estimation.solution.noise_tilt
+    posterior, predictive = draw_groups(estimation, tensors, noise, tilt, (chains, draws), rng)
+    observed = {name: x.values.copy() for name, x in description.observations.items()}
+    return assemble(
+        posterior=posterior,
+        posterior_predictive=predictive,
+        observed_data=description.axes.dataset(observed),
+        constant_data=constant_data(description, estimation.scales),
+        mee=mee_group(estimation),
+    )
+
+
+def draw_groups(
+    estimation: Estimation,
+    tensors: Mapping[str, Variable],
+    noise: Law,
+    tilt: Array,
+    size: tuple[int, int],
+    rng: np.random.Generator,
+) -> tuple[xr.Dataset, xr.Dataset]:
+    """Return draws under P* of `tensors`, and of the observed variables with `noise` at `tilt`."""
+    description = estimation.description
+    means = {name: x.curve for name, x in description.observations.items()}
+    function = description.trace([*tensors.values(), *means.values()], estimation.scales)
+    outputs = Layout(dict(zip([*tensors, *means], function.shapes, strict=True)), description.axes)
+    shapes = {**outputs.shapes, **description.rows.shapes}
+    count, width = math.prod(size), max(1, sum(map(math.prod, shapes.values())))
+    if count * width > MAX_NUMBERS:
+        raise ModelError(
+            f"{count:,} draws of {width:,} variables and predictions exceed the limit of "
+            f"{MAX_NUMBERS:,} numbers. Ask for at most {MAX_NUMBERS // width:,} draws over all "
+            "chains; `mean`, `sd` and `fitted` need none."
+        )
+
+    theta = estimation.solution.ensemble.draw(count, rng)
+    arrays = {name: np.empty((count, *shape)) for name, shape in shapes.items()}
+    for chunk in chunks(count, width):
+        values = outputs.split(function(theta[chunk]))
+        tilts = np.broadcast_to(tilt, (len(theta[chunk]), description.rows.size))
+        for name in tensors:
+            arrays[name][chunk] = values[name]
+        for name, errors in description.rows.split(noise.draw(tilts, rng)).items():
+            aligned = np.expand_dims(
+                values[name], tuple(range(1, 1 + errors.ndim - values[name].ndim))
+            )
+            np.add(aligned, errors, out=arrays[name][chunk])
+
+    def labelled(variables: Mapping[str, Variable]) -> xr.Dataset:
+        typed = {name: _as_dtype_of(x, arrays[name]) for name, x in variables.items()}
+        by_chain = {name: x.reshape(*size, *x.shape[1:]) for name, x in typed.items()}
+        return description.axes.dataset(by_chain, SAMPLE_DIMS)
+
+    return labelled(tensors), labelled({k: x.rv for k, x in description.observations.items()})
+
+
+def constant_data(description: Description, scales: Scales) -> xr.Dataset:
+    """Return the dense `pm.Data` that are not observations."""
+    names = description.constant_data
+    values = description.evaluate([description.data[name] for name in names], scales)
+    pairs = zip(names, values, strict=True)
+    return description.axes.dataset({k: np.asarray(v) for k, v in pairs if not sparse.issparse(v)})
+
+
+def assemble(**groups: xr.Dataset) -> xr.DataTree:
+    """Return the groups that hold anything as a tree, with ArviZ's attributes."""
+    attributes = {
+        "created_at": datetime.now(UTC).isoformat(),
+        "inference_library": "pymc_mee",
+        "inference_library_version": _VERSION,
+    }
+    for group in groups.values():
+        for name in group.variables:
+            if "/" in str(name):
+                raise ModelError(f"A DataTree cannot hold '{name}'. Use a name without '/'.")
+        group.attrs.update(attributes)
+        if SAMPLE_DIMS[0] in group.dims:
+            group.attrs["sample_dims"] = list(SAMPLE_DIMS)
+    return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
+
+
+def _as_dtype_of(tensor: Variable, values: Array) -> Array:
+    """Return whole numbers and booleans as such, unless one is missing."""
+    if tensor.dtype.startswith("float") or not np.isfinite(values).all():
+        return values
+    return np.rint(values).astype(tensor.dtype)
+
+
+_VERSION = version("pymc-mee")

@@ -1,0 +1,79 @@
+"""Moments of the user's free variables, which may be functions of θ."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.tracing import Trace
+from pymc_mee._graphs.traversal import sources
+from pymc_mee._utils.typing import Array
+
+_DRAWS = 100_000  # for a nonlinear function of θ that no set of nodes covers
+_MAX_NUMBERS = 20_000_000
+_STANDARD_ERRORS = 3
+
+
+class EnsembleMoments(NamedTuple):
+    """The mean and sd under P* of each free variable, and the numerical error of that mean."""
+
+    mean: xr.Dataset
+    sd: xr.Dataset
+    mean_error: xr.Dataset
+
+
+def free_moments(estimation: Estimation, names: Sequence[str] | None = None) -> EnsembleMoments:
+    """Return the moments of the free variables, or of `names`. A scale has no spread."""
+    description, ensemble = estimation.description, estimation.solution.ensemble
+    stacked = np.stack([ensemble.mean, ensemble.sd, ensemble.mean_error])
+    of_latents = description.parameters.split(stacked)
+    found = {}
+    for name in description.free if names is None else names:
+        tensor = description.variables[name]
+        if name in description.scales:
+            found[name] = np.multiply.outer([1.0, 0.0, 0.0], estimation.scales[name])
+        elif name in description.latents and description.latents[name].rv is tensor:
+            found[name] = of_latents[name]
+        else:
+            function = description.trace([tensor], estimation.scales)
+            used = sources([tensor])
+            flags = {key: latent.rv in used for key, latent in description.latents.items()}
+            entries = np.flatnonzero(description.parameters.join(flags))
+            moments = _of_function(function, entries, estimation)
+            found[name] = np.reshape(moments, (3, *function.shapes[0]))
+    datasets = ({name: np.array(x[k]) for name, x in found.items()} for k in range(3))
+    return EnsembleMoments(*map(description.axes.dataset, datasets))
+
+
+def _of_function(function: Trace, entries: Array, estimation: Estimation) -> list[Array]:
+    """Return the three moments of a function of ``θ[entries]``."""
+    ensemble = estimation.solution.ensemble
+    if function.is_affine:
+        slopes = function.jacobian(ensemble.mean)
+        sd = np.sqrt(ensemble.covariance_of(slopes))
+        return [function(ensemble.mean[None])[0], sd, abs(slopes) @ ensemble.mean_error]
+
+    for position, factor in enumerate(ensemble.curve.factors):
+        if np.isin(entries, factor.nonlinear).all():
+            nodes = ensemble.nodes(position)
+            if len(nodes.values) * function.size > _MAX_NUMBERS:
+                break
+            theta = np.tile(ensemble.mean, (len(nodes.values), 1))
+            theta[:, factor.nonlinear] = nodes.values
+            mean, sd = _weighted(function(theta), nodes.probability)
+            spread = np.maximum(ensemble.sd[entries], np.finfo(float).tiny)
+            return [mean, sd, sd * np.sum(ensemble.mean_error[entries] / spread)]
+
+    count = min(_DRAWS, max(1000, _MAX_NUMBERS // (function.size + len(ensemble.mean))))
+    theta = ensemble.draw(count, np.random.default_rng(estimation.seed))
+    mean, sd = _weighted(function(theta), np.full(count, 1 / count))
+    return [mean, sd, _STANDARD_ERRORS * sd / np.sqrt(count)]
+
+
+def _weighted(values: Array, probability: Array) -> tuple[Array, Array]:
+    used = probability > 0
+    values, probability = values[used], probability[used]
+    mean = probability @ values
+    return mean, np.sqrt(probability @ (values - mean) ** 2)

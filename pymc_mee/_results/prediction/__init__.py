@@ -1,0 +1,1 @@
+"""Predictions at new data, and at observations that are held out."""

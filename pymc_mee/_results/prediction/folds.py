@@ -1,0 +1,122 @@
+"""Which observations are held out together, and the fit without them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._fitting.solve_model import solve_model
+from pymc_mee._model.description import Scales
+from pymc_mee._model.layout import Layout
+from pymc_mee._numerics.laws import Law
+from pymc_mee._numerics.solver import Ensemble
+from pymc_mee._numerics.solver.omission import Omission
+from pymc_mee._utils.errors import ConvergenceError, ModelError
+from pymc_mee._utils.indexing import group_by
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.user_data import in_order
+
+DEFAULT_FOLDS = 10
+
+
+def measured_rows(estimation: Estimation) -> Array:
+    """Return which rows can be held out: those that are present and are no restrictions."""
+    measured = estimation.solution.problem.noisy
+    if not measured.any():
+        raise ModelError(
+            "There is nothing to hold out: every balance is exact or an inequality, and such "
+            "restrictions are kept in each fold. Give the measurements a positive noise."
+        )
+    return measured
+
+
+def assign_folds(
+    folds: Any, layout: Layout, measured: Array, strata: Array, rng: np.random.Generator
+) -> list[Array]:
+    """Return the rows of each fold, from their number or from a label for each observation.
+
+    Random folds share out each of the `strata` evenly.
+    """
+    rows = np.flatnonzero(measured)
+    if isinstance(folds, Mapping) or np.ndim(folds):
+        labels = _read_labels(folds, layout)[rows]
+        if (labels < 0).any():
+            unlabelled = layout.label(rows[labels.argmin()])
+            raise ModelError(f"`folds` has no label for {unlabelled}. Label every observation.")
+        if not labels.any() and len(rows) > 1:
+            raise ModelError("`folds` has only one label, which leaves no data to fit. Use more.")
+        return [rows[places] for _, places in group_by(labels)]
+    if isinstance(folds, bool) or not isinstance(folds, Integral) or int(folds) < 2:
+        raise ModelError(
+            f"`folds` must be an integer of at least 2, or a label for each observation, not "
+            f"{folds!r}."
+        )
+    if int(folds) >= len(rows):
+        return list(rows[:, None])
+    rows = rng.permutation(rows)
+    rows = rows[np.argsort(strata[rows], kind="stable")]
+    return [np.sort(rows[first :: int(folds)]) for first in range(int(folds))]
+
+
+def _read_labels(folds: Any, layout: Layout) -> Array:
+    """Return a code for the label of each row, and −1 where there is none."""
+    labels = np.full(layout.size, None, object)
+    for name, part in layout.split(labels).items():
+        given = folds.get(name) if isinstance(folds, Mapping) else folds
+        given = np.asarray(in_order(given, layout.axes.dims.get(name)), object)
+        try:
+            part[...] = given
+        except ValueError:
+            raise ModelError(
+                f"`folds` has shape {given.shape}, but '{name}' has shape {part.shape}. Give a "
+                "label for each observation, in a dict if the observed variables differ in shape."
+            ) from None
+    return pd.factorize(labels)[0]
+
+
+class Refitter:
+    """Fits a model without some rows, at the full data's scales or with those set afresh."""
+
+    def __init__(self, estimation: Estimation, refit_scales: bool) -> None:
+        self.estimation = estimation
+        self.refit_scales = refit_scales and bool(estimation.scales)
+
+    @cached_property
+    def omission(self) -> Omission:
+        return Omission(self.estimation.solution, self.estimation.tol, self.estimation.seed)
+
+    def without(self, rows: Array) -> tuple[Ensemble, Law, Scales]:
+        """Return P*, the reference law of the noise and the scales."""
+        full = self.estimation
+        try:
+            if not self.refit_scales:
+                return self.omission.without(rows), full.solution.problem.noise, full.scales
+            refit = self._from_scratch(rows)
+            return refit.solution.ensemble, refit.solution.problem.noise, refit.scales
+        except (ConvergenceError, ModelError) as error:
+            others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
+            error.args = (f"Without {full.description.rows.label(rows[0])}{others}: {error}",)
+            raise
+
+    def _from_scratch(self, rows: Array) -> Estimation:
+        full, description = self.estimation, self.estimation.description
+        observed = description.observed.copy()
+        observed[rows] = np.nan
+        observations = {
+            name: replace(description.observations[name], values=values)
+            for name, values in description.rows.split(observed).items()
+        }
+        return solve_model(
+            replace(description, observations=observations),
+            entropy_weight=full.entropy_weight,
+            tol=full.tol,
+            seed=full.seed,
+            start=None,
+            progressbar=False,
+            executor=None,
+        )

@@ -1,0 +1,110 @@
+"""Cross-validation of a fit, by solving again without each fold."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._results.export.saved import scales_dataset
+from pymc_mee._results.prediction.folds import (
+    DEFAULT_FOLDS,
+    Refitter,
+    assign_folds,
+    measured_rows,
+)
+from pymc_mee._utils.parallel import map_with_progress
+from pymc_mee._utils.typing import Array
+
+# The most observations in one independent block that are left out one by one by default.
+_SMALL_LINEAR, _OTHER, _WITH_SCALES = 1000, 300, 30
+_SMALL = 100  # parameters
+
+
+@dataclass(frozen=True, repr=False)
+class CrossValidation:
+    """Held-out predictions, as `Fit.loo` returns them. Each Dataset is by observed variable.
+
+    Attributes
+    ----------
+    residuals : xarray.Dataset
+        Each observation minus `predicted`. NaN for missing observations and for restrictions.
+    predicted : xarray.Dataset
+        E[φ] at each observation, from the fit without its fold.
+    folds : xarray.Dataset
+        The number of each observation's fold, or −1 where it was never held out.
+    n_folds : int
+        The number of folds.
+    held_fixed : xarray.Dataset
+        The scales and automatic half-widths that every fold took from the full data.
+    """
+
+    residuals: xr.Dataset
+    predicted: xr.Dataset
+    folds: xr.Dataset
+    n_folds: int
+    held_fixed: xr.Dataset
+
+    @property
+    def rmse(self) -> xr.Dataset:
+        """The root mean square of the residuals of each variable that was held out."""
+        held_out = [name for name, x in self.residuals.items() if x.notnull().any()]
+        return (self.residuals[held_out] ** 2).mean() ** 0.5
+
+    def __repr__(self) -> str:
+        counts = {name: int(x.count()) for name, x in self.residuals.items()}
+        kind = "Leave-one-out" if sum(counts.values()) == self.n_folds else f"{self.n_folds}-fold"
+        lines = [f"{kind} cross-validation"]
+        for name, rmse in self.rmse.items():
+            lines.append(f"{name}: rmse {float(rmse):.4g} over {counts[name]:,} observations")
+        if self.held_fixed:
+            lines.append(
+                f"Held fixed at the full data's values: {', '.join(map(str, self.held_fixed))}. "
+                "Pass refit_scales=True to set them in each fold."
+            )
+        return "\n".join(lines)
+
+
+def cross_validate(
+    estimation: Estimation,
+    folds: Any,
+    refit_scales: bool,
+    rng: np.random.Generator,
+    progressbar: bool,
+    executor: Executor | None,
+) -> CrossValidation:
+    """Predict each measured row from the fit without its fold."""
+    layout, measured = estimation.description.rows, measured_rows(estimation)
+    refitter = Refitter(estimation, refit_scales)
+    blocks = refitter.omission.block_of_row
+    if folds is None:
+        folds = layout.size + 1 if _is_affordable(refitter, blocks[measured]) else DEFAULT_FOLDS
+    held_out = assign_folds(folds, layout, measured, blocks, rng)
+
+    predicted, numbers = np.full(layout.size, np.nan), np.full(layout.size, -1)
+    results = map_with_progress(partial(_predict, refitter), held_out, progressbar, executor)
+    for number, (rows, values) in enumerate(zip(held_out, results, strict=True)):
+        predicted[rows], numbers[rows] = values, number
+    return CrossValidation(
+        residuals=layout.dataset(estimation.description.observed - predicted),
+        predicted=layout.dataset(predicted),
+        folds=layout.dataset(numbers),
+        n_folds=len(held_out),
+        held_fixed=xr.Dataset() if refitter.refit_scales else scales_dataset(estimation),
+    )
+
+
+def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
+    """Whether to solve once for each of the rows that lie in `blocks`."""
+    if refitter.refit_scales:
+        return len(blocks) <= _WITH_SCALES
+    curve = refitter.estimation.solution.problem.curve
+    small = not curve.factors and curve.n_parameters <= _SMALL
+    return bool(np.bincount(blocks).max() <= (_SMALL_LINEAR if small else _OTHER))
+
+
+def _predict(refitter: Refitter, rows: Array) -> Array:
+    return refitter.without(rows)[0].fitted[rows]

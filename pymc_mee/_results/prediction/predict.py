@@ -1,0 +1,160 @@
+"""The ensemble's predictions at new data."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pytensor.graph.basic import Variable
+
+from pymc_mee._distributions.noise import read_noise
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.traversal import sources
+from pymc_mee._model.description import Description
+from pymc_mee._model.new_data import with_data
+from pymc_mee._numerics.laws import Exact, Law, join_laws
+from pymc_mee._results.export.datatree import assemble, constant_data, draw_groups
+from pymc_mee._utils.arguments import select_names
+from pymc_mee._utils.errors import ModelError
+
+
+def predict(
+    estimation: Estimation,
+    data: Any,
+    coords: Any,
+    noise: Any,
+    var_names: str | Sequence[str] | None,
+    size: tuple[int, int],
+    rng: np.random.Generator,
+) -> xr.DataTree:
+    """Draw the observed variables and Deterministics at new data, `size` = (chains, draws)."""
+    fitted, scales = estimation.description, estimation.scales
+    data = _as_mapping("data", data)
+    wanted = select_names(var_names, [*fitted.observations, *fitted.deterministics])
+    noise = _by_variable(noise, fitted)
+    new = on_new_data(estimation, wanted, data, coords)
+
+    deterministics = {name: x for name, x in new.deterministics.items() if name in wanted}
+    if var_names is None and data:
+        deterministics = _computable(deterministics, new, estimation, data)
+    parts = [
+        (np.arange(span.start, span.stop), _noise_law(name, noise[name], new, estimation))
+        for name, span in new.rows.slices.items()
+    ]
+    variables, observed = draw_groups(
+        replace(estimation, description=new),
+        {**new.free, **deterministics},
+        join_laws(parts),
+        np.zeros(new.rows.size),
+        size,
+        rng,
+    )
+    return assemble(
+        posterior=variables[list(new.free)],
+        predictions=observed.merge(variables[list(deterministics)], compat="override"),
+        predictions_constant_data=constant_data(_with_current_data(new), scales),
+    )
+
+
+def on_new_data(
+    estimation: Estimation, wanted: Sequence[str], data: Any, coords: Any
+) -> Description:
+    """Return the model on new data, with only those observed variables that are wanted."""
+    fitted = estimation.description
+    kept = replace(
+        fitted, observations={k: x for k, x in fitted.observations.items() if k in wanted}
+    )
+    data, coords = _as_mapping("data", data), _as_mapping("coords", coords)
+    return with_data(kept, estimation.scales, data, coords)
+
+
+def _as_mapping(argument: str, value: Any) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping | pd.DataFrame):
+        raise ModelError(
+            f'`{argument}` must map names to values, as in {{"x": [1, 2]}}, but is of type '
+            f"{type(value).__name__}."
+        )
+    return {key.name if isinstance(key, Variable) else key: x for key, x in value.items()}
+
+
+def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
+    names = description.observations
+    if not isinstance(noise, Mapping):
+        return dict.fromkeys(names, noise)
+    if unknown := [name for name in noise if name not in names]:
+        raise ModelError(
+            f"`noise` names {unknown[0]!r}, which is not an observed variable. Choose from: "
+            f"{', '.join(map(repr, names))}."
+        )
+    return dict.fromkeys(names, True) | dict(noise)
+
+
+def _noise_law(name: str, noise: Any, new: Description, estimation: Estimation) -> Law:
+    shape, size = new.rows.shapes[name], new.observations[name].values.size
+    if not isinstance(noise, bool | np.bool_):
+        return read_noise(noise, shape, partial(new.axes.label, name, shape))
+    if not noise:
+        return Exact(np.zeros(size))
+    try:
+        return new.noise_of(name, estimation.scales)
+    except ModelError as error:
+        fitted = estimation.description
+        if shape == fitted.rows.shapes[name]:
+            raise
+        law = fitted.noise_of(name, estimation.scales)
+        alike = all(np.all(x == x[0]) for x in (law.center, law.scale, law.lower, law.upper))
+        if alike and not law.groups and not _uses_new_data(name, new):
+            return law.take(np.zeros(size, int))
+        raise ModelError(
+            f"The noise of '{name}' does not carry over to the new rows, of shape {shape}. Give "
+            "new values for any pm.Data in it, or pass their own `noise`, or noise=False. "
+            f"({error})"
+        ) from None
+
+
+def _uses_new_data(name: str, new: Description) -> bool:
+    """Whether the noise of an observed variable depends on data that were replaced."""
+    observation = new.observations[name]
+    replaced = new.overrides.keys() & new.data.values()
+    return not replaced.isdisjoint(
+        sources([observation.rv], [observation.curve]) - {observation.curve}
+    )
+
+
+def _computable(
+    deterministics: Mapping[str, Variable],
+    new: Description,
+    estimation: Estimation,
+    data: Mapping[str, Any],
+) -> dict[str, Variable]:
+    """Leave out the Deterministics that belong to the old rows, such as residuals."""
+    stale = {x for name, x in new.data.items() if name not in {*new.constant_data, *data}}
+    kept = {}
+    for name, tensor in deterministics.items():
+        used = sources([tensor])
+        if not stale.isdisjoint(used) and not new.overrides.keys().isdisjoint(used):
+            continue
+        try:
+            new.axes.dims_of(name, new.trace([tensor], estimation.scales).shapes[0])
+        except ModelError as error:
+            warnings.warn(f"The predictions leave out '{name}'. {error}", stacklevel=4)
+        else:
+            kept[name] = tensor
+    return kept
+
+
+def _with_current_data(new: Description) -> Description:
+    """Drop from the constant data any that keep an old length along a resized dim."""
+    resized = {dim for dim, length in new.dim_lengths.items() if length in new.overrides}
+    current = [
+        name
+        for name in new.constant_data
+        if new.data[name] in new.overrides or resized.isdisjoint(new.axes.dims.get(name, ()))
+    ]
+    return replace(new, constant_data=current)

@@ -1,0 +1,1 @@
+"""The error of the estimate: standard errors, resampling and tests."""

@@ -1,0 +1,43 @@
+"""The user's free variables as one flat function of θ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.tracing import Trace
+from pymc_mee._model.layout import Layout
+from pymc_mee._utils.typing import Array, Matrix
+
+
+@dataclass(frozen=True)
+class FreeVariables:
+    """They differ from θ where a prior depends on other variables, and they include the scales."""
+
+    layout: Layout
+    function: Trace
+
+    @staticmethod
+    def of(estimation: Estimation, names: Sequence[str] | None = None) -> "FreeVariables":
+        description = estimation.description
+        names = list(description.free) if names is None else names
+        function = description.trace([description.variables[x] for x in names], estimation.scales)
+        shapes = dict(zip(names, function.shapes, strict=True))
+        return FreeVariables(Layout(shapes, description.axes), function)
+
+    @staticmethod
+    def affine(estimation: Estimation) -> "FreeVariables":
+        """Return those whose mean follows from E[θ], without the scales."""
+        names = [x for x in estimation.description.free if x not in estimation.scales]
+        if (every := FreeVariables.of(estimation, names)).function.is_affine:
+            return every
+        names = [x for x in names if FreeVariables.of(estimation, [x]).function.is_affine]
+        return FreeVariables.of(estimation, names)
+
+    def at(self, theta: Array) -> Array:
+        return self.function(theta[None])[0]
+
+    def slopes(self, theta: Array) -> Matrix:
+        return sparse.csr_array(self.function.jacobian(np.nan_to_num(theta)))

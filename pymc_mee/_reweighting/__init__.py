@@ -1,0 +1,1 @@
+"""Maximum entropy on given draws, held in memory or in Dask."""

@@ -1,0 +1,89 @@
+"""Quasi-Newton steps for a large table of draws, whose exact Hessian costs many gradients."""
+
+import numpy as np
+
+from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.dual import DualPoint
+from pymc_mee._numerics.dual.step import Step
+from pymc_mee._reweighting.term import DrawTerm
+from pymc_mee._utils.typing import Array
+
+_SKETCH_ROWS = 2000
+_SKETCH_RANK = 40
+_STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
+_WINDOW = 4  # the steps over which the rate of convergence is judged
+
+
+class SecantSteps:
+    """L-BFGS on top of a sketch of the Hessian or, where that proves slow, the Hessian itself."""
+
+    def __init__(self, term: DrawTerm, tolerance: float) -> None:
+        self._term, self._tolerance = term, tolerance
+        self._pairs: list[tuple[Array, Array]] = []
+        self._errors: list[float] = []
+        self._base: Curvature | None = None
+        self._last: DualPoint | None = None
+        self._travelled, self._overshoots = 0.0, 0
+        self._proposed = np.zeros(0)
+
+    def __call__(self, point: DualPoint) -> Step:
+        if self._last is not None:
+            move = point.noise.eta - self._last.noise.eta
+            turn = point.gradient - self._last.gradient
+            self._overshoots += int(move @ self._proposed < 0.3 * self._proposed @ self._proposed)
+            if move @ turn > 0:
+                self._pairs.append((move, turn))
+                self._travelled += move @ turn
+        self._errors.append(float(np.linalg.norm(point.imbalance)))
+        if self._overshoots > 1 or self._is_slow():
+            self._base, self._pairs, self._errors = point.curvature(np.zeros(0, int)), [], []
+            self._travelled, self._overshoots = -np.inf, 0
+        elif self._base is None or self._travelled > _STALE:
+            self._base, self._pairs, self._travelled = self._sketched(point), [], 0.0
+            if not self._base.matrix.any():  # without factors, the steps teach more than a sketch
+                self._travelled = -np.inf
+        change = -self._inverse_times(self._base, point.gradient)
+        self._last, self._proposed = point, change
+        return Step(point.dual.lift(change), -float(change @ point.gradient), self._base)
+
+    def _is_slow(self) -> bool:
+        """Whether the steps that remain at the present rate cost more than the exact Hessian."""
+        if len(self._errors) <= _WINDOW + 1:
+            return False
+        now, before = min(self._errors), min(self._errors[:-_WINDOW])
+        affordable = 12 + min(self._term.table.shape) / 25
+        return now * (now / before) ** (affordable / _WINDOW) > self._tolerance
+
+    def _inverse_times(self, base: Curvature, vector: Array) -> Array:
+        shares = []
+        for move, turn in reversed(self._pairs):
+            shares.append(move @ vector / (move @ turn))
+            vector = vector - shares[-1] * turn
+        vector = base.solve(vector[:, None])[0][:, 0]
+        for (move, turn), share in zip(self._pairs, reversed(shares), strict=True):
+            vector = vector + (share - turn @ vector / (move @ turn)) * move
+        return vector
+
+    def _sketched(self, point: DualPoint) -> Curvature:
+        """Approximate the Hessian by a diagonal and a few common factors, from some draws."""
+        n_columns, unit = self._term.table.shape[1], point.dual.unit
+        rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
+        noise = point.noise.detail.variance / point.dual.balances.weights + (1e-5 * unit) ** 2
+        variance = np.einsum("nr,nr->r", rows, rows)
+        sd = np.sqrt(variance + noise)
+        rows /= sd
+        # The rows themselves are random probes that already lean towards the factors.
+        probe = rows[:: -(-len(rows) // min(_SKETCH_RANK, n_columns))].T
+        basis = np.linalg.qr(rows.T @ (rows @ probe))[0]
+        projected = rows @ basis
+        strength, axes = np.linalg.eigh(projected.T @ projected)
+        factors = basis @ axes * np.sqrt(np.maximum(strength, 0))
+        # Keep the factors that stand clear of what sampling noise makes of the remainder.
+        remainder = np.sum(variance / sd**2) - np.cumsum(strength[::-1])[::-1] + strength
+        remainder /= n_columns - np.arange(len(strength))[::-1]
+        edge = 1.3 * (1 + np.sqrt(n_columns / len(rows))) ** 2
+        clear = np.flatnonzero(strength > edge * np.maximum(remainder, 1e-14))
+        factors = sd[:, None] * factors[:, clear[0] if clear.size else len(strength) :]
+        diagonal = noise + np.maximum(variance - np.sum(factors**2, axis=1), 1e-8 * variance)
+        factors = np.column_stack([factors, np.zeros(n_columns)])
+        return Curvature.of(factors, np.ones(factors.shape[1]), diagonal, diagonal < 0, unit)

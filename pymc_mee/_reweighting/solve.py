@@ -1,0 +1,148 @@
+"""Solve the dual on a table of given draws."""
+
+import time
+
+import numpy as np
+from scipy import linalg
+
+from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint
+from pymc_mee._numerics.dual.feasibility import (
+    Conflict,
+    find_conflict,
+    infeasible_error,
+    proven_conflict,
+)
+from pymc_mee._numerics.dual.line_search import line_search
+from pymc_mee._numerics.dual.newton import Descent, Status, minimize
+from pymc_mee._numerics.dual.step import newton_step
+from pymc_mee._numerics.laws.base import Law
+from pymc_mee._reweighting.secant import SecantSteps
+from pymc_mee._reweighting.term import DrawTerm
+from pymc_mee._utils.errors import ConvergenceError, LastState
+from pymc_mee._utils.typing import Array, Label
+
+_LEAST_WORK = 5e7  # multiplications in an exact Hessian, below which passes need no saving
+_MOST_STEPS = 600
+_MOST_QUICK_STEPS = 120
+_REMEDY_SECONDS = 5.0
+_COLLAPSED = 1e-8  # a variance, as a share of the prior's, that may mean a boundary
+
+
+@np.errstate(all="ignore")
+def solve_on_draws(
+    term: DrawTerm, observed: Array, noise: Law, label: Label, tolerance: float
+) -> tuple[DualPoint, Array]:
+    """Return the dual's minimum, and the weights there."""
+    dual = Dual(Balances(observed, term.baseline, noise, np.ones(len(observed))), [term])
+    starts = [origin := dual.at(dual.origin())]
+    if term.table.streamed or term.table.rows.size * min(term.table.shape) > _LEAST_WORK:
+        point, balanced = _descend_quickly(origin, term, tolerance)
+        if balanced and _clearly_inside(point, weights := term.weights(point.terms[0].eta), term):
+            return point, weights
+        if point is not origin:
+            starts.insert(0, point)
+    for start in starts:
+        descent = minimize(start, _MOST_STEPS)
+        if descent.status is Status.CONVERGED:
+            weights = term.weights(descent.point.terms[0].eta)
+            if not _clearly_inside(descent.point, weights, term):
+                descent = _checked_for_boundary(descent, origin)
+        if descent.status is Status.CONVERGED:
+            return descent.point, weights
+        if conflict := _conflict(descent):
+            rows = np.arange(len(observed))
+            raise infeasible_error([(rows, conflict)], len(rows), label, on_draws=True)
+    point, nothing = descent.point, np.zeros(0)
+    fitted = term.baseline + point.terms[0].mean
+    raise ConvergenceError(
+        f"The weights did not converge; {label(int(point.imbalance.argmax()))} is furthest from "
+        "its target. Try wider noise, or a transform of columns that span many orders of "
+        "magnitude.",
+        state=LastState(point.noise.eta, fitted, nothing, nothing, nothing, point.imbalance.max()),
+    )
+
+
+def _conflict(descent: Descent) -> Conflict | None:
+    """Return the conflict, without a remedy if it is proven and the remedy is slow to find."""
+    proven, dual = descent.status is Status.BLOCKED, descent.point.dual
+    deadline = time.monotonic() + _REMEDY_SECONDS
+
+    def tick() -> None:
+        if proven and time.monotonic() > deadline:
+            raise TimeoutError
+
+    try:
+        return find_conflict(descent, proven, dual, tick=tick)
+    except TimeoutError:
+        on_boundary = dual.margin(descent.direction, descent.point) >= -1
+        return proven_conflict(descent)._replace(on_boundary=on_boundary)
+
+
+def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tuple[DualPoint, bool]:
+    """Descend without the passes that look for infeasibility, and say if the balances are met."""
+    point, balances = origin, origin.dual.balances
+    exact = term.eager or balances.inequalities.size or balances.coupled.size
+    stepper = newton_step if exact else SecantSteps(term, tolerance)
+    for count in range(_MOST_QUICK_STEPS):
+        if np.all(point.imbalance <= tolerance + point.rounding / point.dual.unit):
+            return point, True
+        step = stepper(point)
+        if not 0 < step.decrement < np.inf:
+            break
+        trial = line_search(point, step.move, step.decrement, None)
+        # Infeasible data, or data on the boundary, send D down without end or ever more slowly.
+        if not 1e-6 < trial.length < 16 or (exact and count > 25):
+            break
+        point = trial.point
+        if _noise_narrower(point, _COLLAPSED):
+            return origin, False
+        if point.value < -100 and count % 4 == 3 and point.dual.margin(point.position, point) <= 1:
+            break
+    return point, False
+
+
+def _noise_narrower(point: DualPoint, share: float) -> bool:
+    """Whether the tilt has left some noise less than a share of its variance."""
+    return bool(np.any(point.noise.detail.variance < share * point.dual.balances.noise.scale**2))
+
+
+def _clearly_inside(point: DualPoint, weights: Array, term: DrawTerm) -> bool:
+    """Whether the balances cannot have closed by running towards a boundary.
+
+    That leaves some draws, or a tail of the noise, with no more weight than the residual.
+    """
+    balances = point.dual.balances
+    least = max(1e4 * point.imbalance.max(), 1e-6)
+    if _noise_narrower(point, min(least, 0.01)):
+        return False
+    if not point.noise.eta[balances.noiseless].any():
+        return True
+    return bool(np.all(weights >= least * np.exp(term.table.log_prior)))
+
+
+def _checked_for_boundary(descent: Descent, origin: DualPoint) -> Descent:
+    """Block a converged descent if λ separates the data within the directions that collapsed."""
+    point, dual = descent.point, origin.dual
+    rigid = point.noise.detail.variance <= 0.01 * dual.balances.noise.scale**2
+    rows = np.flatnonzero(point.noise.eta * rigid)
+    if not rows.size:
+        return descent
+
+    def hessian(at: DualPoint) -> Array:
+        root = at.roots[0][rows] / dual.unit[rows, None]
+        return root @ root.T + np.diag(at.noise.detail.variance[rows] / dual.unit[rows] ** 2)
+
+    variances, axes = linalg.eigh(hessian(origin))
+    varies = variances > 1e-12 * variances.max(initial=0)
+    axes, sd = axes[:, varies], np.sqrt(variances[varies])
+    shares, within = linalg.eigh((axes / sd).T @ hessian(point) @ (axes / sd))
+    collapsed = within[:, shares < _COLLAPSED]
+    whitened = sd * ((point.noise.eta * dual.unit)[rows] @ axes)
+    direction = np.zeros(len(dual.unit))
+    direction[rows] = (axes / sd) @ (collapsed @ (whitened @ collapsed)) / dual.unit[rows]
+    # Where few draws remain, more collapses than the boundary, which is mostly one column's.
+    size = np.abs(direction) * dual.unit
+    for candidate in map(dual.lift, (direction, direction * (size == size.max()))):
+        if dual.margin(candidate, point) <= 1:
+            return descent._replace(status=Status.BLOCKED, direction=candidate)
+    return descent

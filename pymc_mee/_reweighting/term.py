@@ -1,0 +1,167 @@
+"""Given draws as a term of the dual."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows
+from pymc_mee._numerics.dual.terms import Term, TermMoments
+from pymc_mee._reweighting.table import DrawTable
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import largest
+
+_MOST_EAGER_COLUMNS = 500
+_LEAST_LOG_WEIGHT = -600.0  # below it come the subnormal numbers that slow all arithmetic
+
+
+class _Sums(NamedTuple):
+    """Weighted sums over some rows, with the weights in units of exp(top)."""
+
+    top: float
+    total: float
+    weighted: Array
+    scatter: Array | None  # about these rows' own mean
+    log_weights: list[Array]
+
+
+class DrawTerm(Term):
+    """The rows of a table, measured from their prior mean, the `baseline`.
+
+    A streamed table costs more to read than to square, so unless it is wide each pass is `eager`:
+    it also sums the covariance, which becomes the `detail` of the moments.
+    """
+
+    def __init__(self, table: DrawTable) -> None:
+        self.table, n_columns = table, table.shape[1]
+        self.design = sparse.eye_array(n_columns, format="csr")
+        self.eager = table.streamed and n_columns <= _MOST_EAGER_COLUMNS
+        self._latest: tuple[Array, list[Array]] | None = None
+        _, self._center, covariance = self._read(np.zeros(n_columns))
+        self.baseline = table.origin + self._center
+        self.untilted = TermMoments(np.zeros(n_columns), 0.0, np.zeros(n_columns), covariance)
+
+    @np.errstate(all="ignore")
+    def _read(self, eta: Array) -> tuple[float, Array, Array | None]:
+        """Return the log of the total tilted weight, the mean and perhaps the covariance."""
+        streamed = self.table.streamed
+        part = partial(_sums, eta if eta.any() else None, self.eager, not streamed)
+        sums = self.table.fold(part, _add_sums, gram_rows(len(eta)) if self.eager else 1)
+        self._latest = None if streamed else (eta, sums.log_weights)
+        covariance = None if sums.scatter is None else sums.scatter / sums.total
+        return float(sums.top + np.log(sums.total)), sums.weighted / sums.total, covariance
+
+    def tilt(self, eta: Array) -> TermMoments:
+        if not eta.any():
+            return self.untilted
+        log_total, mean, covariance = self._read(eta)
+        return TermMoments(
+            eta, log_total + float(eta @ self._center), mean - self._center, covariance
+        )
+
+    def weights(self, eta: Array) -> Array:
+        """Return the tilted probability of each row."""
+        if not eta.any():
+            log_weights = self.table.log_prior.copy()
+        elif self._latest is not None and self._latest[0] is eta:
+            log_weights = np.concatenate(self._latest[1])
+        else:
+            log_weights = self.table.by_row(partial(_log_weights, eta))
+        log_weights -= log_weights.max()
+        weights = _exp_in_place(log_weights)
+        weights /= weights.sum()
+        return weights
+
+    def sum_over_deviations(
+        self, moments: TermMoments, function: Callable[[Array], Array], least_rows: int = 1
+    ) -> Array:
+        """Sum a function over chunks of the rows √probability · (row − mean)."""
+        eta, mean = moments.eta, self._center + moments.mean
+        log_total = moments.log_mgf - eta @ self._center
+
+        def part(rows: Array, log_prior: Array) -> Array:
+            probability = _exp_in_place(_log_weights(eta, rows, log_prior) - log_total)
+            return function(_deviations(rows, mean, probability))
+
+        return self.table.fold(part, operator.iadd, least_rows)
+
+    def root(self, moments: TermMoments) -> Array:
+        covariance, (n_draws, n_columns) = moments.detail, self.table.shape
+        if covariance is None and n_draws < n_columns:  # the rows are a smaller root
+            rows, mean = self.table.take(np.arange(n_draws)), self._center + moments.mean
+            return _deviations(rows, mean, self.weights(moments.eta)).T
+        if covariance is None:
+            covariance = self.sum_over_deviations(moments, _gram, gram_rows(n_columns))
+        return covariance_root(covariance)
+
+    def thinned(self, moments: TermMoments, count: int) -> Array:
+        """Return about `count` weighted deviations whose Gram matrix is near the covariance."""
+        weights = self.weights(moments.eta)
+        reach = np.cumsum(np.minimum(weights, 1 / count))
+        kept = np.searchsorted(reach, np.arange(0.4142 / count, reach[-1], 1 / count))
+        shares = np.maximum(weights[kept], 1 / count)
+        return _deviations(self.table.take(kept), self._center + moments.mean, shares)
+
+    def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
+        def best(rows: Array) -> Array:
+            return rows[largest(-(rows @ direction), count)]
+
+        def part(rows: Array, log_prior: Array) -> Array:
+            possible = log_prior > -np.inf
+            return best(rows if possible.all() else rows[possible])
+
+        return self.table.fold(part, lambda *parts: best(np.vstack(parts))) - self._center
+
+    def spread(self, rows: Array) -> Array:
+        if self.eager:
+            return np.sqrt(np.diag(self.untilted.detail)[rows])
+        center = self._center
+
+        def part(chunk: Array, log_prior: Array) -> Array:
+            deviations = chunk - center
+            return np.exp(log_prior) @ np.square(deviations, out=deviations)
+
+        return np.sqrt(self.table.fold(part, operator.iadd)[rows])
+
+
+def _log_weights(eta: Array | None, rows: Array, log_prior: Array) -> Array:
+    return log_prior if eta is None else log_prior - rows @ eta
+
+
+def _exp_in_place(log_weights: Array) -> Array:
+    log_weights[log_weights < _LEAST_LOG_WEIGHT] = -np.inf
+    return np.exp(log_weights, out=log_weights)
+
+
+def _deviations(rows: Array, mean: Array, weights: Array) -> Array:
+    deviations = rows - mean
+    deviations *= np.sqrt(weights)[:, None]
+    return deviations
+
+
+def _gram(rows: Array) -> Array:
+    return rows.T @ rows
+
+
+def _sums(eta: Array | None, scatter: bool, keep: bool, rows: Array, log_prior: Array) -> _Sums:
+    log_weights = _log_weights(eta, rows, log_prior)
+    top = max(log_weights.max(), -1e300)
+    weights = _exp_in_place(log_weights - top)
+    total, weighted = weights.sum(), weights @ rows
+    gram = _gram(_deviations(rows, weighted / max(total, 1), weights)) if scatter else None
+    return _Sums(top, total, weighted, gram, [log_weights] if keep else [])
+
+
+def _add_sums(first: _Sums, second: _Sums) -> _Sums:
+    high, low = (first, second) if first.top >= second.top else (second, first)
+    share = np.exp(low.top - high.top)
+    total, scatter = high.total + share * low.total, high.scatter
+    if scatter is not None and low.scatter is not None and low.total:
+        gap = high.weighted / high.total - low.weighted / low.total
+        between = np.outer(gap, gap * (high.total * low.total / total))
+        scatter = scatter + share * (low.scatter + between)
+    weighted = high.weighted + share * low.weighted
+    return _Sums(high.top, total, weighted, scatter, first.log_weights + second.log_weights)

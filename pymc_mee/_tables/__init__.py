@@ -1,1 +1,0 @@
-"""The dual on given draws, held in memory or in Dask."""

@@ -1,6 +1,0 @@
-"""PyTensor graphs as batched NumPy functions, and their structure, without compiling."""
-
-from pymc_mee._tracing.split import split_curve
-from pymc_mee._tracing.trace import Trace, evaluate, trace
-
-__all__ = ["Trace", "evaluate", "split_curve", "trace"]

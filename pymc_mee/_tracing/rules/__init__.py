@@ -1,5 +1,0 @@
-"""How each kind of Op is lowered. Importing a module registers its rules."""
-
-from pymc_mee._tracing.rules import arithmetic, control, linalg, movement, opaque, scan
-
-__all__ = ["arithmetic", "control", "linalg", "movement", "opaque", "scan"]

@@ -1,0 +1,1 @@
+"""Helpers that every layer shares: errors, users' data, matrices, threads and progress."""

@@ -1,0 +1,104 @@
+"""The dims, coords and labels of a model's variables."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from pymc import Model
+
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+from pymc_mee._utils.user_data import Labels
+
+type Shape = tuple[int, ...]
+
+SAMPLE_DIMS = ("chain", "draw")
+_REPEAT = "_bis"  # marks a variable's second use of a dim, which xarray cannot hold
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A model's dims by variable, and its coords by dim as PyMC holds them."""
+
+    dims: Mapping[str, Sequence[str | None]]
+    coords: Mapping[str, Sequence[Any] | None]
+    indexes: Mapping[str, Labels] = field(default_factory=dict)  # of observations, for messages
+    _indexes: dict[str, pd.Index] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of(cls, model: Model) -> "Axes":
+        """Copy a model's dims and coords, and the labels that its observations came with."""
+        indexes = {
+            rv.name: getattr(model.rvs_to_values[rv].tag, "labels", ()) for rv in model.observed_RVs
+        }
+        return cls(dict(model.named_vars_to_dims), dict(model.coords), indexes)
+
+    def dims_of(self, name: str, shape: Shape) -> tuple[str, ...]:
+        """Return a variable's dims, with ArviZ's names for those that the model leaves out."""
+        given = tuple(self.dims.get(name, ()))
+        given += (None,) * (len(shape) - len(given))
+        for dim, length in zip(given, shape, strict=False):
+            values = self.coords.get(dim) if dim else None
+            if values is not None and len(values) != length:
+                raise ModelError(
+                    f"'{name}' has {length} entries along '{dim}', which has {len(values)} coords. "
+                    "Give it dims and coords that match its shape."
+                )
+        dims = [given[axis] or f"{name}_dim_{axis}" for axis in range(len(shape))]
+        return tuple(dim + _REPEAT * dims[:axis].count(dim) for axis, dim in enumerate(dims))
+
+    def label(self, name: str, shape: Shape, flat_index: int) -> str:
+        """Name one entry, as in ``y[7]`` or ``y[Paris, 2020]``."""
+        if not shape:
+            return name
+        position = np.unravel_index(flat_index, shape)
+        parts, own = [], dict(enumerate(self.indexes.get(name, ())))
+        for axis, dim in enumerate(self.dims_of(name, shape)):
+            index, at = own.get(axis), position[axis]
+            if index is None or len(index) != shape[axis] or self.coords.get(dim) is not None:
+                parts.append(self._index(dim, shape[axis])[[at]].astype(str)[0])
+            else:
+                parts.append(_storable_index(index[[at]]).astype(str)[0])
+        return f"{name}[{', '.join(map(str, parts))}]"
+
+    def dataset(self, arrays: Mapping[str, Array], leading: Sequence[str] = ()) -> xr.Dataset:
+        """Label arrays whose first axes are `leading`, such as chain and draw."""
+        variables = {}
+        lengths: dict[str, int] = {}
+        for name, values in arrays.items():
+            dims = (*leading, *self.dims_of(name, values.shape[len(leading) :]))
+            if taken := [dim for dim in leading if dim in (name, *dims[len(leading) :])]:
+                raise ModelError(
+                    f"This result has a dim '{taken[0]}' of its own, and the model uses that name "
+                    "too. Rename it in the model."
+                )
+            variables[name] = (dims, values)
+            lengths.update(zip(dims, values.shape, strict=True))
+        return xr.Dataset(
+            variables, {dim: (dim, self._index(dim, n)) for dim, n in lengths.items()}
+        )
+
+    def _index(self, dim: str, length: int) -> pd.Index:
+        while dim not in self.coords and dim.endswith(_REPEAT):
+            dim = dim.removesuffix(_REPEAT)
+        values = self.coords.get(dim)
+        if values is None:
+            return pd.Index(np.arange(length))
+        if dim not in self._indexes:
+            self._indexes[dim] = _storable_index(values)
+        return self._indexes[dim]
+
+
+def _storable_index(values: Sequence[Any]) -> pd.Index:
+    """Return numbers and times as they are and all else as text, which netCDF can hold."""
+    index = pd.Index(list(values), tupleize_cols=False)
+    if isinstance(index.dtype, np.dtype) and index.dtype.kind in "biufmM":
+        return index
+    if all(type(value) is datetime.date for value in index):
+        return pd.to_datetime(index)
+    text = [", ".join(map(str, v)) if isinstance(v, tuple) else str(v) for v in index]
+    return pd.Index(text, dtype=object)

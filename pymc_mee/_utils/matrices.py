@@ -1,0 +1,69 @@
+"""Matrices that may be dense or sparse, and the runs of rows in which large ones are visited."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._utils.threads import THREADED_ORDER, on_threads
+from pymc_mee._utils.typing import Array, Matrix
+
+_CHUNK_NUMBERS = 2**21
+_THREAD_NUMBERS, _MOST_THREADS = 2**20, 8
+_SMALL_MATRIX = 200_000  # entries, below which sparse storage costs more than it saves
+
+
+def dense(matrix: Matrix) -> Array:
+    """Return a dense or sparse matrix as an array."""
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def best_storage(matrix: Matrix) -> Matrix:
+    """Return a sparse matrix as an array if it is small or mostly full, and as CSR otherwise."""
+    if not sparse.issparse(matrix):
+        return matrix
+    entries = matrix.shape[0] * matrix.shape[1]
+    full = entries <= _SMALL_MATRIX or matrix.nnz > entries / 4
+    return matrix.toarray() if full else sparse.csr_array(matrix)
+
+
+def embed(matrix: Matrix, rows: Array, height: int) -> Matrix:
+    """Return a taller matrix that has `matrix` in the sorted `rows`, and zeros elsewhere."""
+    if len(rows) == height:
+        return matrix
+    if sparse.issparse(matrix):
+        counts = np.zeros(height + 1, matrix.indptr.dtype)
+        counts[rows + 1] = np.diff(matrix.indptr)
+        shape = height, matrix.shape[1]
+        return sparse.csr_array((matrix.data, matrix.indices, counts.cumsum()), shape=shape)
+    taller = np.zeros((height, matrix.shape[1]))
+    taller[rows] = matrix
+    return taller
+
+
+def thread_runs(matrix: Array) -> list[slice]:
+    """Cut a narrow matrix's rows into a few runs, each large enough to be worth a thread."""
+    narrow = matrix.shape[1] <= THREADED_ORDER
+    pieces = int(np.clip(narrow * matrix.size // _THREAD_NUMBERS, 1, _MOST_THREADS))
+    return list(runs(len(matrix), -(-len(matrix) // pieces))) if len(matrix) else [slice(0, 0)]
+
+
+def times_columns(matrix: Matrix, columns: Array) -> Array:
+    """Return ``matrix @ columns``, on threads if the matrix is large."""
+    if sparse.issparse(matrix) or matrix.size < 2 * _THREAD_NUMBERS:
+        return matrix @ columns
+    product = np.empty((len(matrix), *columns.shape[1:]))
+    on_threads(
+        lambda rows: np.matmul(matrix[rows], columns, out=product[rows]), thread_runs(matrix)
+    )
+    return product
+
+
+def runs(count: int, length: int) -> Iterator[slice]:
+    """Cut `count` rows into runs of `length`, the last of which may be shorter."""
+    return (slice(first, min(first + length, count)) for first in range(0, count, length))
+
+
+def chunks(count: int, width: int, numbers: int = _CHUNK_NUMBERS) -> Iterator[slice]:
+    """Cut `count` rows of `width` into runs of at most `numbers`, or else of one row."""
+    return runs(count, max(1, numbers // max(width, 1)))
