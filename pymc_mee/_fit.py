@@ -13,9 +13,11 @@ from pymc_mee._utils.arguments import (
     RandomSeed,
     check_count,
     check_executor,
+    check_positive,
     check_share,
     random_generator,
 )
+from pymc_mee._utils.monitor import TIME_LIMIT
 
 
 def fit(
@@ -24,6 +26,7 @@ def fit(
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
     entropy_weight: float = 0.5,
+    time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     executor: Executor | None = None,
@@ -45,6 +48,9 @@ def fit(
         rebuilt at once; otherwise it is only the starting point.
     entropy_weight : float, default 0.5
         Golan's γ: minimise (1 − γ)·KL(P) + γ·Σ KL(Q). A larger value follows the data more closely.
+    time_limit : float, default 600
+        The seconds that one solve of one independent block may take, here and in later refits.
+        Past it there is an error, never another result. ``float("inf")`` lifts it.
     random_seed : int, sequence of int, Generator or RandomState, optional
         The same seed gives the same result.
     progressbar : bool, default True
@@ -78,6 +84,7 @@ def fit(
     if tol is not None:
         tol = check_share("tol", tol)
     entropy_weight = check_share("entropy_weight", entropy_weight)
+    time_limit = check_positive("time_limit", time_limit)
     check_executor(executor)
     seed = int(random_generator(random_seed).integers(2**31))
     description = read_model(resolve_model(model))
@@ -86,6 +93,7 @@ def fit(
     estimation = solve_model(
         description,
         entropy_weight=entropy_weight,
+        time_limit=time_limit,
         tol=tol,
         seed=resumed.seed if resumed and random_seed is None else seed,
         start=resumed,
@@ -103,6 +111,7 @@ def sample(
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
     entropy_weight: float = 0.5,
+    time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
     executor: Executor | None = None,
@@ -115,7 +124,7 @@ def sample(
         The number of draws in each chain.
     chains : int, default 4
         The number of chains. All draws are independent.
-    model, tol, start, entropy_weight, progressbar, executor
+    model, tol, start, entropy_weight, time_limit, progressbar, executor
         As for `fit`.
     random_seed : int, sequence of int, Generator or RandomState, optional
         Seeds both the fit and the draws.
@@ -141,6 +150,7 @@ def sample(
         tol=tol,
         start=start,
         entropy_weight=entropy_weight,
+        time_limit=time_limit,
         random_seed=random_seed,
         progressbar=progressbar,
         executor=executor,

@@ -144,9 +144,7 @@ class _Search:
 
 
 def _approximate_residuals(solution: Solution) -> Array:
-    leverage = np.minimum(solution.curvature.leverage(), 1 - 1e-12)
-    pull = solution.multipliers * solution.noise_variance
-    return solution.noise_mean - pull * leverage / (1 - leverage)
+    return solution.noise_mean - solution.left_out_pull * solution.leverage
 
 
 def _leverage(
@@ -158,4 +156,4 @@ def _leverage(
     curve = Curve(zeros, Linear(entries, prior, design), (), problem.curve.parameter_label)
     noise = Normal(zeros, np.where(used, noise_scale, 1.0))
     gaussian = Problem(curve, zeros, noise, used * problem.weights, problem.row_label)
-    return solve(gaussian).curvature.leverage()
+    return solve(gaussian).leverage

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from pymc_mee._model.description import Description, Scales
-from pymc_mee._numerics.solver import Solution
+from pymc_mee._numerics.problem import Problem
+from pymc_mee._numerics.solver import Solution, solve
 from pymc_mee._utils.typing import Array
 
 type Solver = Callable[..., Solution]  # `solve`, with the user's options bound
@@ -24,6 +26,12 @@ class Estimation:
     entropy_weight: float
     tol: float | None
     seed: int  # of the solver and of any moments found by sampling
+    time_limit: float
+
+    def resolve(self, problem: Problem, **options: Any) -> Solution:
+        """Solve a variant of the problem under the same settings. `options` go to `solve`."""
+        options = {"tol": self.tol, "seed": self.seed, "time_limit": self.time_limit, **options}
+        return solve(problem, **options)
 
 
 @dataclass(frozen=True)

@@ -24,14 +24,24 @@ def solve_model(
     entropy_weight: float,
     tol: float | None,
     seed: int,
+    time_limit: float,
     start: Start | None,
     progressbar: bool,
     executor: Executor | None,
 ) -> Estimation:
     """Fix the scales and solve for λ."""
-    solver = partial(solve, tol=tol, seed=seed, progressbar=progressbar, executor=executor)
+    solver = partial(
+        solve, tol=tol, seed=seed, time_limit=time_limit, progressbar=progressbar, executor=executor
+    )
     weight = noise_weight(entropy_weight)
-    record = partial(Estimation, description, entropy_weight=entropy_weight, tol=tol, seed=seed)
+    record = partial(
+        Estimation,
+        description,
+        entropy_weight=entropy_weight,
+        tol=tol,
+        seed=seed,
+        time_limit=time_limit,
+    )
     if start and (description.scales or description.automatic):
         if solution := _resume(description, start, weight, solver):
             return record(start.scales, solution)

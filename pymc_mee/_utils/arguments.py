@@ -27,6 +27,13 @@ def check_share(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_positive(name: str, value: Any) -> float:
+    """Return a positive number, which may be infinite, or refuse it by name."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise ModelError(f"`{name}` must be a positive number, not {value!r}.")
+    return float(value)
+
+
 def check_executor(executor: Any) -> None:
     """Refuse anything but None or an executor."""
     if executor is not None and not hasattr(executor, "submit"):

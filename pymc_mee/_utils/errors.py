@@ -75,3 +75,7 @@ class ConvergenceError(MEEError):
     def __init__(self, message: str, *, state: Any = None) -> None:
         super().__init__(message)
         self.state = state
+
+
+class TimeLimitError(ConvergenceError):
+    """The time limit has passed. Nothing may catch this and go on, or results would vary."""

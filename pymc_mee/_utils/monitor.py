@@ -1,12 +1,13 @@
 """The budget of a solve, and its progress bar."""
 
+import math
 import time
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-MOST_SECONDS = 600.0  # for each independent block
+TIME_LIMIT = 600.0  # the default, in seconds for each independent block
 MOST_NODES = 4_000_000  # for each factor
 MOST_VALUES = 200_000_000  # floats held on the nodes of one factor
 MOST_BLOCK_VALUES = 600_000_000  # and of all factors of a block
@@ -17,10 +18,15 @@ class OverBudgetError(Exception):
     """The work has outgrown a limit; the text says which."""
 
 
+class OutOfTimeError(OverBudgetError):
+    """The limit was that on time, which says nothing about the problem."""
+
+
 class Monitor:
     """Keeps the time, and shows a bar once the work has lasted a second."""
 
-    def __init__(self, show: bool = False, blocks: int = 1) -> None:
+    def __init__(self, show: bool = False, blocks: int = 1, time_limit: float = math.inf) -> None:
+        self._time_limit = time_limit
         self._show, self._blocks, self._done = show, blocks, 0
         self._started = self._block_started = time.monotonic()
         self._bar: Progress | None = None
@@ -43,8 +49,8 @@ class Monitor:
 
     def tick(self) -> None:
         now = time.monotonic()
-        if now - self._block_started > MOST_SECONDS:
-            raise OverBudgetError(f"it ran past the limit of {MOST_SECONDS:g} seconds")
+        if now - self._block_started > self._time_limit:
+            raise OutOfTimeError(f"it ran past the limit of {self._time_limit:g} seconds")
         if not self._show or now - self._started < _QUIET_SECONDS:
             return
         if self._bar is None:

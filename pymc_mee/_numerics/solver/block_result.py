@@ -16,10 +16,12 @@ from pymc_mee._numerics.solver.adaptation import Adaptation
 from pymc_mee._numerics.solver.assessment import Assessment
 from pymc_mee._numerics.solver.ensemble import TiltedFactor
 from pymc_mee._numerics.solver.solution import BlockCurvature
-from pymc_mee._utils.errors import ConvergenceError, LastState
+from pymc_mee._utils.errors import ConvergenceError, LastState, TimeLimitError
+from pymc_mee._utils.monitor import OutOfTimeError, OverBudgetError
 from pymc_mee._utils.typing import Array
 
 _KEPT_VALUES = 4e7  # floats on nodes that a result may hold; beyond that they are recomputed
+_MORE_TIME = "Raise `time_limit`, or try a larger `tol` or narrower bounds."
 _VAST = 1e9  # a range of φ, in noise units, to blame for a failure
 
 
@@ -89,7 +91,7 @@ def _mean_error(
 
 
 def convergence_error(
-    problem: Problem, adaptation: Adaptation | None, parameters: Array, cause: str
+    problem: Problem, adaptation: Adaptation | None, parameters: Array, cause: OverBudgetError
 ) -> ConvergenceError:
     """Describe a block that ran out of budget, with its last state and what to try."""
     multipliers, fitted = np.full((2, len(problem.observed)), np.nan)
@@ -103,9 +105,10 @@ def convergence_error(
         mean[parameters], sd[parameters] = adaptation.moments()
         if adaptation.reached is not None:
             mean_error[parameters] = adaptation.reached.mean_error
-    return ConvergenceError(
-        f"The fit did not converge: {cause}. {_advice(adaptation)} The last state is in this "
-        "error's `state`.",
+    timed_out = isinstance(cause, OutOfTimeError)
+    advice = _MORE_TIME if timed_out else _advice(adaptation)
+    return (TimeLimitError if timed_out else ConvergenceError)(
+        f"The fit did not converge: {cause}. {advice} The last state is in this error's `state`.",
         state=LastState(multipliers, fitted, mean, sd, mean_error, residual),
     )
 

@@ -22,7 +22,14 @@ from pymc_mee._numerics.solver.blocks import Block
 from pymc_mee._numerics.solver.ensemble import Ensemble
 from pymc_mee._numerics.solver.state import Saved
 from pymc_mee._utils.matrices import best_storage
-from pymc_mee._utils.monitor import MOST_BLOCK_VALUES, MOST_VALUES, Monitor, OverBudgetError
+from pymc_mee._utils.monitor import (
+    MOST_BLOCK_VALUES,
+    MOST_VALUES,
+    TIME_LIMIT,
+    Monitor,
+    OutOfTimeError,
+    OverBudgetError,
+)
 from pymc_mee._utils.threads import THREADED_ORDER, serial_blas
 from pymc_mee._utils.typing import Array
 
@@ -40,13 +47,14 @@ class BlockSolver:
     previous: Ensemble | None = None  # of the same curve, so that its nodes can be reused
     fixed: Array | None = None
     diagnose: bool = True
+    time_limit: float = TIME_LIMIT
 
     def __call__(
         self, block: Block, monitor: Monitor | None = None, executor: Executor | None = None
     ) -> BlockResult | Conflict:
         large = min(len(block.rows), len(block.columns)) > THREADED_ORDER
         with np.errstate(all="ignore"), nullcontext() if large else serial_blas():
-            return self._solve(block, monitor or Monitor(), executor)
+            return self._solve(block, monitor or Monitor(time_limit=self.time_limit), executor)
 
     def _solve(
         self, block: Block, monitor: Monitor, executor: Executor | None
@@ -61,12 +69,14 @@ class BlockSolver:
             return self._run_or_settle(block, adaptation)
         except OverBudgetError as limit:
             parameters = self._parameters(block)
-            raise convergence_error(self.problem, adaptation, parameters, str(limit)) from None
+            raise convergence_error(self.problem, adaptation, parameters, limit) from None
 
     def _run_or_settle(self, block: Block, adaptation: Adaptation) -> BlockResult | Conflict:
         """Run, and let the default tolerance give way if the budget cannot reach it."""
         try:
             return self._run(block, adaptation)
+        except OutOfTimeError:
+            raise
         except OverBudgetError:
             reached = adaptation.reached
             if (

@@ -16,10 +16,12 @@ from pymc_mee._utils.typing import Array
 class Omission:
     """Solves a problem again and again with rows left out, each time from its solution."""
 
-    def __init__(self, solution: Solution, tol: float | None, seed: int) -> None:
+    def __init__(self, solution: Solution, tol: float | None, seed: int, time_limit: float) -> None:
         problem, self._ensemble = solution.problem, solution.ensemble
         saved = Saved.from_arrays(solution.state())
-        self._solver = BlockSolver(problem, tol, seed, saved, self._ensemble, diagnose=False)
+        self._solver = BlockSolver(
+            problem, tol, seed, saved, self._ensemble, diagnose=False, time_limit=time_limit
+        )
         self._blocks = independent_blocks(problem)
         self.block_of_row = np.full(len(problem.observed), -1)
         for position, block in enumerate(self._blocks):

@@ -116,6 +116,16 @@ class Solution:
         return self._per_weight(self._noise.variance)
 
     @cached_property
+    def leverage(self) -> Array:
+        """h, the share of a change in each observation that its own E[φ] follows."""
+        return self.curvature.leverage()
+
+    @cached_property
+    def left_out_pull(self) -> Array:
+        """λ·d / (1 − h): to first order, the shift in each observation that would undo its pull."""
+        return self.multipliers * self.noise_variance / np.maximum(1 - self.leverage, 1e-12)
+
+    @cached_property
     def noise_divergence(self) -> Array:
         """KL(Q* ‖ q₀) by row."""
         return -self.noise_tilt * self._noise.mean - self._noise.log_mgf

@@ -18,8 +18,8 @@ from pymc_mee._numerics.solver.blocks import Block, independent_blocks
 from pymc_mee._numerics.solver.ensemble import Ensemble, TiltedFactor
 from pymc_mee._numerics.solver.solution import DualCurvature, Solution
 from pymc_mee._numerics.solver.state import Saved
-from pymc_mee._utils.errors import ConvergenceError
-from pymc_mee._utils.monitor import Monitor
+from pymc_mee._utils.errors import ConvergenceError, TimeLimitError
+from pymc_mee._utils.monitor import TIME_LIMIT, Monitor
 from pymc_mee._utils.parallel import map_on
 from pymc_mee._utils.typing import Array
 
@@ -35,6 +35,7 @@ def solve(
     progressbar: bool = False,
     executor: Executor | None = None,
     diagnose: bool = True,
+    time_limit: float = TIME_LIMIT,
 ) -> Solution:
     """Find the λ that meets a problem's balances.
 
@@ -43,10 +44,16 @@ def solve(
     `InfeasibleError` comes sooner and suggests no widening.
     """
     solver = BlockSolver(
-        problem, tol, _integer_seed(seed), *_resumed(start, problem.curve), None, diagnose
+        problem,
+        tol,
+        _integer_seed(seed),
+        *_resumed(start, problem.curve),
+        None,
+        diagnose,
+        time_limit,
     )
     blocks, results, conflicts = independent_blocks(problem), [], []
-    with Monitor(progressbar, len(blocks)) as monitor:
+    with Monitor(progressbar, len(blocks), time_limit) as monitor:
         for block, result in zip(
             blocks, _outcomes(solver, blocks, monitor, executor), strict=False
         ):
@@ -118,15 +125,15 @@ def _outcomes(
                 monitor.finish_block()
                 doomed |= isinstance(outcome, Conflict)
                 yield outcome
-        except ConvergenceError:
-            if not doomed:
+        except ConvergenceError as error:
+            if not doomed or isinstance(error, TimeLimitError):
                 raise
         return
     for block in blocks:
         try:
             outcome = (solver.roughly() if doomed else solver)(block, monitor, executor)
-        except ConvergenceError:
-            if not doomed:
+        except ConvergenceError as error:
+            if not doomed or isinstance(error, TimeLimitError):
                 raise
             yield None
         else:

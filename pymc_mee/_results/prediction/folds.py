@@ -88,7 +88,8 @@ class Refitter:
 
     @cached_property
     def omission(self) -> Omission:
-        return Omission(self.estimation.solution, self.estimation.tol, self.estimation.seed)
+        full = self.estimation
+        return Omission(full.solution, full.tol, full.seed, full.time_limit)
 
     def without(self, rows: Array) -> tuple[Ensemble, Law, Scales]:
         """Return P*, the reference law of the noise and the scales."""
@@ -116,6 +117,7 @@ class Refitter:
             entropy_weight=full.entropy_weight,
             tol=full.tol,
             seed=full.seed,
+            time_limit=full.time_limit,
             start=None,
             progressbar=False,
             executor=None,

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._numerics.solver import Solution, solve
+from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import nearest_curve
 from pymc_mee._results.moments import free_moments
 from pymc_mee._results.response import mean_response
@@ -51,7 +51,7 @@ def growing_fits(
         if count < len(rows):
             start = solutions[-1] if solutions else None
             subset = replace(problem, weights=weights)
-            solution = solve(subset, tol=estimation.tol, start=start, seed=estimation.seed)
+            solution = estimation.resolve(subset, start=start)
         refit, jacobian = replace(estimation, solution=solution), BalanceJacobian(solution)
         nearest, moments = nearest_curve(solution), free_moments(refit)
         change = _divergence(solution, solutions.pop()) if solutions else np.nan

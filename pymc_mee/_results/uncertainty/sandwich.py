@@ -82,13 +82,12 @@ class Sandwich:
     def _roots(self) -> tuple[Matrix, Matrix, Array, Array]:
         """Roots of the measured and nominal noise covariance; the measured and absorbed rows."""
         solution = self._solution
-        leverage, nominal = solution.curvature.leverage(), noise_root(solution)
+        leverage, nominal = solution.leverage, noise_root(solution)
         own = self._noisy.copy()
         own[solution.problem.noise.grouped] = False
         absorbed = own & (leverage > _ABSORBED)
         own &= ~absorbed
-        pull = np.zeros(len(own))
-        pull[own] = (solution.multipliers * solution.noise_variance)[own] / (1 - leverage[own])
+        pull = np.where(own, solution.left_out_pull, 0)
         # Correlated and absorbed rows have no residual of their own, and keep their stated noise.
         stated = sparse.diags_array(np.sqrt(solution.problem.weights) * ~own) @ nominal
         return sparse.diags_array(pull) + stated, nominal, own, absorbed

@@ -8,7 +8,6 @@ from scipy import optimize
 
 import pymc_mee as mee
 from pymc_mee._numerics.integration import integrator
-from pymc_mee._utils import monitor
 from tests.numerics.solver.reference import entangled, fit_box
 
 X = np.arange(10.0)
@@ -168,10 +167,9 @@ def test_the_memory_limit_leaves_the_last_state(monkeypatch):
         assert fit_box(*steps).mean_error["theta"].max() < 0.01
 
 
-def test_the_time_limit(monkeypatch):
-    monkeypatch.setattr(monitor, "MOST_SECONDS", 0)
-    assert "seconds" in str(
-        refusal(decay, [0, 0], [3, 2], np.ones(10), 1, kind=mee.ConvergenceError)
+def test_the_time_limit():
+    assert "Raise `time_limit`" in str(
+        refusal(decay, [0, 0], [3, 2], np.ones(10), 1, kind=mee.ConvergenceError, time_limit=1e-9)
     )
 
 
