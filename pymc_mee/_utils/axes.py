@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ import xarray as xr
 from pymc import Model
 
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import Aligned, align, are_row_numbers, count_shared, counts_rows
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import Labels
+from pymc_mee._utils.user_data import Labels, in_memory, labels_of
 
 type Shape = tuple[int, ...]
 
@@ -26,7 +28,7 @@ class Axes:
 
     dims: Mapping[str, Sequence[str | None]]
     coords: Mapping[str, Sequence[Any] | None]
-    indexes: Mapping[str, Labels] = field(default_factory=dict)  # of observations, for messages
+    indexes: Mapping[str, Labels] = field(default_factory=dict)  # that observations came with
     _indexes: dict[str, pd.Index] = field(default_factory=dict, repr=False)
 
     @classmethod
@@ -50,6 +52,32 @@ class Axes:
                 )
         dims = [given[axis] or f"{name}_dim_{axis}" for axis in range(len(shape))]
         return tuple(dim + _REPEAT * dims[:axis].count(dim) for axis, dim in enumerate(dims))
+
+    def align(self, data: Any, name: str, shape: Shape, what: str) -> Aligned:
+        """Put data about a variable's entries in its order, by its coords or its own labels."""
+        data = in_memory(data)
+        if not (labels := labels_of(data)):
+            return Aligned(data)
+        given = [index for index in labels if index is not None]
+        own = dict(enumerate(self.indexes.get(name, ())))
+        dims, reference = list(self.dims_of(name, shape)), []
+        for axis, (dim, length) in enumerate(zip(dims, shape, strict=True)):
+            index = own.get(axis)
+            known = [] if index is None or len(index) != length else [index]
+            coords = self.coords_of(dim, length)
+            # Coords that only count the positions say nothing about other labels.
+            if not counts_rows(coords) or any(x.name == dim for x in given):
+                known.append(coords)
+            best = max(known, key=partial(_likeness, given), default=None)
+            if dim not in self.dims.get(name, ()) and best is not None and best.name is not None:
+                dims[axis] = best.name
+            reference.append(best)
+        return align(data, reference, what, f"the labels of '{name}'", dims)
+
+    def coords_of(self, dim: str, length: int) -> pd.Index:
+        """Return a dim's coords as they were given, or else its positions."""
+        values = self.coords.get(dim)
+        return pd.Index(range(length) if values is None else values, name=dim, tupleize_cols=False)
 
     def label(self, name: str, shape: Shape, flat_index: int) -> str:
         """Name one entry, as in ``y[7]`` or ``y[Paris, 2020]``."""
@@ -91,6 +119,13 @@ class Axes:
         if dim not in self._indexes:
             self._indexes[dim] = _storable_index(values)
         return self._indexes[dim]
+
+
+def _likeness(given: Sequence[pd.Index], index: pd.Index) -> tuple[int, bool, bool]:
+    """Rank an index by the labels that it shares with one of those given, and then by its name."""
+    shared = max((count_shared(x, index) for x in given), default=0)
+    named = index.name is not None and any(x.name == index.name for x in given)
+    return shared, named, not are_row_numbers(index)
 
 
 def _storable_index(values: Sequence[Any]) -> pd.Index:

@@ -1,25 +1,23 @@
 """Which observations are held out together, and the fit without them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._fitting.solve_model import solve_model
 from pymc_mee._model.description import Scales
 from pymc_mee._model.layout import Layout
+from pymc_mee._model.row_labels import read_row_labels
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._numerics.solver.omission import Omission
 from pymc_mee._utils.errors import ConvergenceError, ModelError
 from pymc_mee._utils.indexing import group_by
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import in_order
 
 DEFAULT_FOLDS = 10
 
@@ -43,12 +41,12 @@ def assign_folds(
     Random folds share out each of the `strata` evenly.
     """
     rows = np.flatnonzero(measured)
-    if isinstance(folds, Mapping) or np.ndim(folds):
-        labels = _read_labels(folds, layout)[rows]
+    if not np.isscalar(folds):
+        labels = read_row_labels(folds, layout, "folds")[rows]
         if (labels < 0).any():
             unlabelled = layout.label(rows[labels.argmin()])
             raise ModelError(f"`folds` has no label for {unlabelled}. Label every observation.")
-        if not labels.any() and len(rows) > 1:
+        if (labels == labels[0]).all() and len(rows) > 1:
             raise ModelError("`folds` has only one label, which leaves no data to fit. Use more.")
         return [rows[places] for _, places in group_by(labels)]
     if isinstance(folds, bool) or not isinstance(folds, Integral) or int(folds) < 2:
@@ -61,22 +59,6 @@ def assign_folds(
     rows = rng.permutation(rows)
     rows = rows[np.argsort(strata[rows], kind="stable")]
     return [np.sort(rows[first :: int(folds)]) for first in range(int(folds))]
-
-
-def _read_labels(folds: Any, layout: Layout) -> Array:
-    """Return a code for the label of each row, and −1 where there is none."""
-    labels = np.full(layout.size, None, object)
-    for name, part in layout.split(labels).items():
-        given = folds.get(name) if isinstance(folds, Mapping) else folds
-        given = np.asarray(in_order(given, layout.axes.dims.get(name)), object)
-        try:
-            part[...] = given
-        except ValueError:
-            raise ModelError(
-                f"`folds` has shape {given.shape}, but '{name}' has shape {part.shape}. Give a "
-                "label for each observation, in a dict if the observed variables differ in shape."
-            ) from None
-    return pd.factorize(labels)[0]
 
 
 class Refitter:
