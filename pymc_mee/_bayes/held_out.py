@@ -74,7 +74,8 @@ class HeldOutModel:
 
     def trace(self, tensors: list[Variable]) -> Trace:
         """Return tensors as a function of the flat values of the free variables."""
-        return trace(tensors, self.model.free_RVs, shapes=list(self.free.shapes.values()))
+        shapes = list(self.free.shapes.values())
+        return trace(tensors, self.model.free_RVs, shapes=shapes, is_log_density=True)
 
     def predict(self, values: Array, rows: Array, rng: np.random.Generator) -> Array:
         """Draw `rows` once for each flat value of the free variables."""

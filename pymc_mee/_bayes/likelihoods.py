@@ -1,15 +1,12 @@
 """The model that is sampled: the user's, with a density for every observed variable."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
 
 import numpy as np
 import pymc as pm
-import pytensor.tensor as pt
 from pymc.model.fgraph import ModelObservedRV, fgraph_from_model, model_from_fgraph
 from pymc.model.transform.conditioning import remove_value_transforms
-from pytensor.graph.basic import Variable, clone_get_equiv
-from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.graph.basic import Variable
 from pytensor.xtensor.rewriting.vectorization import lower_rv
 from pytensor.xtensor.vectorization import XRV
 
@@ -18,9 +15,10 @@ from pymc_mee._distributions.balance_ops import AutoBalanceRV, BalanceRV, missin
 from pymc_mee._distributions.missing import gaps_under
 from pymc_mee._distributions.points import PointsRV
 from pymc_mee._graphs.tracing import evaluate
+from pymc_mee._graphs.traversal import plain
 from pymc_mee._model.families import split_likelihood
 from pymc_mee._model.snapshot import named_tensors
-from pymc_mee._model.support import is_default_transform
+from pymc_mee._model.support import constrains
 from pymc_mee._utils.errors import ModelError
 
 
@@ -90,13 +88,13 @@ def without_undefined_imputations(model: pm.Model) -> pm.Model:
 def without_transforms(model: pm.Model, rvs: Iterable[Variable], kinds: Container[str]) -> pm.Model:
     """Return a model in which those of `rvs` with these `kinds` of transform are taken as they are.
 
-    A transform of the user's own stays, since it may be all that bounds its variable.
+    A transform stays if it is all that bounds its variable.
     """
     chosen = [
         rv
         for rv in rvs
         if getattr(transform := model.rvs_to_transforms.get(rv), "name", "") in kinds
-        and is_default_transform(transform, rv)
+        and not constrains(transform, rv)
     ]
     return remove_value_transforms(_copyable(model), chosen) if chosen else model
 
@@ -114,10 +112,3 @@ def positional(rv: Variable) -> Variable:
         return rv
     _, named = lower_rv.transform(None, rv.owner)
     return named.owner.inputs[0]
-
-
-def plain(tensors: Sequence[Any]) -> list[Variable]:
-    """Return tensors, those of `pymc.dims` too, as plain tensors of the same inputs."""
-    tensors = [pt.as_tensor(tensor, allow_xtensor_conversion=True) for tensor in tensors]
-    copies = clone_get_equiv([], tensors, copy_inputs=False, copy_orphans=False)
-    return rewrite_graph([copies[tensor] for tensor in tensors], include=("lower_xtensor",))

@@ -11,14 +11,14 @@ from pymc.pytensorf import join_nonshared_inputs
 from pytensor.gradient import NullTypeGradError
 from pytensor.graph.basic import Variable
 
-from pymc_mee._bayes.likelihoods import plain, positional
+from pymc_mee._bayes.likelihoods import positional
 from pymc_mee._bayes.polytope import Polytope
 from pymc_mee._bayes.space import Space
 from pymc_mee._distributions.balance import balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
 from pymc_mee._graphs.ranges import support_of
 from pymc_mee._graphs.tracing import Trace, evaluate, trace
-from pymc_mee._graphs.traversal import random_sources
+from pymc_mee._graphs.traversal import plain, random_sources
 from pymc_mee._model.layout import Layout
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import InfeasibleError, ModelError
@@ -52,7 +52,7 @@ class Region:
 
     def _trace(self, outputs: list[Variable]) -> Trace:
         outputs, flat = join_nonshared_inputs(self.space.example, outputs, self.model.value_vars)
-        return trace(plain(outputs), [flat], shapes=[(self.space.size,)])
+        return trace(plain(outputs), [flat], shapes=[(self.space.size,)], is_log_density=True)
 
     @cached_property
     def _posterior(self) -> Trace:

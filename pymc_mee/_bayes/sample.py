@@ -1,11 +1,13 @@
 """`sample_bayes`: choosing and preparing a PyMC sampler for the model's noise."""
 
+import logging
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
 from pymc.exceptions import SamplingError
+from pymc.initial_point import make_initial_point_fns_per_chain
 from pymc.sampling.mcmc import _quiet_logging
 
 from pymc_mee._bayes.explore import explore, has_few_points
@@ -17,15 +19,22 @@ from pymc_mee._bayes.likelihoods import (
 )
 from pymc_mee._bayes.population import Population
 from pymc_mee._bayes.reflection import Reflector
-from pymc_mee._bayes.region import moving_bounds
+from pymc_mee._bayes.region import Region, moving_bounds
 from pymc_mee._bayes.step import SeededDEMetropolisZ
 from pymc_mee._fit import fit
 from pymc_mee._model.read import resolve_model
 from pymc_mee._utils.arguments import RandomSeed, check_count, random_generator
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 
-_THINNING = (10, 2000)
+type Point = dict[str, Array]
+
+_THINNING = (10, 2000)  # the fewest and the most moves for each draw
 _TUNE = 100  # enough, since the chains start within the posterior
+# The keywords of `pymc.sample` that choose, start or tune NUTS.
+_OF_NUTS = {"nuts", "nuts_sampler", "nuts_sampler_kwargs", "init", "n_init", "jitter_max_retries"}
+_OF_NUTS |= {"target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax"}
+_log = logging.getLogger("pymc_mee")
 
 
 def sample_bayes(
@@ -58,7 +67,10 @@ def sample_bayes(
     progressbar : bool, default True
         Whether to show progress.
     **kwargs
-        Passed to `pymc.sample`.
+        Passed to `pymc.sample`. Where NUTS is not the sampler, its settings such as
+        ``target_accept`` and ``nuts_sampler`` are not used, nor is ``initvals``: the chains start
+        from draws of the posterior. With a ``step`` of your own, they start at ``initvals`` if the
+        posterior has a density there.
 
     Returns
     -------
@@ -102,13 +114,13 @@ def _sample(
     model: pm.Model, rng: np.random.Generator, *, chains: int, var_names: Any = None, **kwargs: Any
 ) -> xr.DataTree:
     """Sample the posterior, and predict every observation."""
-    own = _has_sampler(kwargs)
-    if (moving_bounds(model) and not (own and kwargs.get("initvals"))) or (
-        not own and has_few_points(model)
-    ):
-        found = explore(model, rng, not own, kwargs.get("compile_kwargs"))
+    if kwargs.get("step"):
+        if moving_bounds(model):
+            kwargs["initvals"] = _starts_inside(model, rng, chains, kwargs.get("initvals"))
+    elif moving_bounds(model) or has_few_points(model):
+        found = explore(model, rng, True, kwargs.get("compile_kwargs"))
         model = found.region.model
-        kwargs = _sampler_arguments(found, rng, chains, kwargs) | kwargs
+        kwargs = _sampler_arguments(found, rng, chains, kwargs)
     # Prediction would draw any free variable that is not recorded from its prior.
     recorded = var_names and list(dict.fromkeys([*var_names, *(rv.name for rv in model.free_RVs)]))
     try:
@@ -134,18 +146,33 @@ def _sample(
     return result
 
 
-def _has_sampler(given: dict[str, Any]) -> bool:
-    return bool(given.get("step") or given.get("nuts_sampler"))
+def _starts(found: Population | Reflector, rng: np.random.Generator, chains: int) -> list[Point]:
+    return [found.region.space.as_point(point) for point in rng.choice(found.points, chains)]
+
+
+def _starts_inside(
+    model: pm.Model, rng: np.random.Generator, chains: int, initvals: Any
+) -> list[Point]:
+    """Return the user's starts if the posterior has a density at all of them, else other ones."""
+    if initvals:
+        functions = make_initial_point_fns_per_chain(model=model, overrides=initvals, chains=chains)
+        starts = [function(int(rng.integers(2**30))) for function in functions]
+        region = Region(model)
+        flat = [np.hstack([np.ravel(x[name]) for name in region.space.example]) for x in starts]
+        if np.all(region.log_posterior(region.space.encode(np.array(flat))) > -np.inf):
+            return starts
+        _log.warning("`initvals` is not used: the posterior has no density there.")
+    return _starts(explore(model, rng, False), rng, chains)
 
 
 def _sampler_arguments(
     found: Population | Reflector, rng: np.random.Generator, chains: int, given: dict[str, Any]
 ) -> dict[str, Any]:
     """Return the arguments with which `pymc.sample` explores the feasible region."""
-    region = found.region
-    starts = [region.space.as_point(point) for point in rng.choice(found.points, chains)]
-    if _has_sampler(given):
-        return {"initvals": starts}
+    if unused := ", ".join(f"`{key}`" for key in given if key in _OF_NUTS):
+        _log.warning(f"This posterior is not sampled by NUTS, so these are not used: {unused}.")
+    given = {key: value for key, value in given.items() if key not in _OF_NUTS}
+    region, starts = found.region, _starts(found, rng, chains)
     if isinstance(found, Reflector):
         step = found.step
     else:
@@ -159,4 +186,4 @@ def _sampler_arguments(
             initial_point=starts[0],
             compile_kwargs=given.get("compile_kwargs"),
         )
-    return {"initvals": starts, "tune": _TUNE, "step": step}
+    return {"tune": _TUNE} | given | {"initvals": starts, "step": step}

@@ -6,10 +6,14 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.blocking import DictToArrayBijection, RaveledVars
+from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph.replace import graph_replace
 
 from pymc_mee._distributions.points import PointsRV, choices_of
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
+
+_ATTEMPTS = 100  # for each draw from the prior
 
 
 class Space:
@@ -26,7 +30,7 @@ class Space:
         self.transformed = values  # the coordinates, in terms of the free variables
         self._values = graph_replace(values, improper)
         draws = zip(model.value_vars, self._draw(1, np.random.default_rng(0)), strict=True)
-        self.example = {x.name: np.asarray(draw, x.dtype) for x, draw in draws}
+        self.example = {x.name: np.asarray(draw[0], x.dtype) for x, draw in draws}
         self._map = DictToArrayBijection.map(self.example).point_map_info
 
         discrete: list[bool] = []
@@ -39,7 +43,21 @@ class Space:
 
     @np.errstate(all="ignore")
     def _draw(self, count: int, rng: np.random.Generator) -> list[Array]:
-        return pm.draw(self._values, count, random_seed=rng, mode="FAST_COMPILE")
+        """Draw from the prior, which has no mass where a law's parameters are out of range."""
+        draws: list[list[Array]] = []
+        function = pm.compile([], self._values, int(rng.integers(2**31)), mode="FAST_COMPILE")
+        for _ in range(_ATTEMPTS * count):
+            try:
+                draws.append(function())
+            except ValueError as error:
+                reseed_rngs(find_rng_nodes(self._values), int(rng.integers(2**31)))
+                cause = error
+            if len(draws) == count:
+                return [np.array(values) for values in zip(*draws, strict=True)]
+        raise ModelError(
+            f"Almost no draw from the priors can be made ({cause}). Narrow them to where the "
+            "parameters of every distribution are in their range."
+        ) from cause
 
     def prior_draws(self, count: int, rng: np.random.Generator) -> Array:
         """Return coordinates ``(count, size)`` spread about as the prior."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_mee._distributions.max_ent_noise import MaxEntNoiseRV
@@ -116,6 +117,17 @@ def flatten(values: Array, shape: Shape, subject: str, core: int = 0) -> Array:
         ) from None
 
 
+def as_mv_normal(rv: Variable) -> Variable:
+    """Return a CAR as the MvNormal of precision τ(D − αW), and any other variable as it is."""
+    if not isinstance(rv.owner.op, pm.CAR):
+        return rv
+    mu, neighbours, alpha, tau, _ = rv.owner.op.dist_params(rv.owner)
+    neighbours = neighbours.toarray() if hasattr(neighbours, "toarray") else neighbours
+    degrees = neighbours.sum(axis=-1, keepdims=True) * pt.eye(neighbours.shape[-1])
+    unit = pt.linalg.inv(degrees - alpha[..., None, None] * neighbours)
+    return pm.MvNormal.dist(mu, unit / tau[..., None, None], size=rv.owner.op.size_param(rv.owner))
+
+
 def closed_form(
     rv: Variable, shape: Shape, evaluate: Evaluate, subject: str, label: Label
 ) -> Law | None:
@@ -123,6 +135,7 @@ def closed_form(
 
     Errors begin with `subject`, as in "The prior of 'a'", and name entries by `label`.
     """
+    rv = as_mv_normal(rv)
     op = rv.owner.op
     if not isinstance(op, _TILTABLE):
         return None

@@ -16,10 +16,10 @@ from pymc_mee._graphs.ranges import support_of
 from pymc_mee._graphs.tracing import evaluate, trace
 from pymc_mee._graphs.traversal import is_distribution
 from pymc_mee._numerics.laws import CubeMap
+from pymc_mee._numerics.laws.atoms import with_atoms
 from pymc_mee._numerics.laws.bulk import find_bulk
-from pymc_mee._numerics.laws.cube_maps import CubeMapError, MixtureMap
+from pymc_mee._numerics.laws.cube_maps import CubeMapError, MixtureMap, PointMap
 from pymc_mee._numerics.laws.discrete_maps import CountMap
-from pymc_mee._numerics.laws.line_map import LineMap
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.typing import Array
 
@@ -69,27 +69,30 @@ def entry_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
     value = pt.scalar(dtype="float64")
     # A count stays a float here, which holds the far larger counts that tails are probed at.
     log_density = log_density_of(rv, pt.full(own_shape, value)).ravel()
-    start, lower, upper = (
+    limits = rv.owner.inputs[1:] if isinstance(rv.owner.op, pm.Censored) else ()
+    start, lower, upper, *censored = (
         np.broadcast_to(x, own_shape).ravel().astype(float)
-        for x in evaluate([support_point(rv), *(support_of(rv) or (-np.inf, np.inf))])
+        for x in evaluate([support_point(rv), *(support_of(rv) or (-np.inf, np.inf)), *limits])
     )
 
     @cache
     def cube_map(entry: int) -> CubeMap:
-        traced = trace([log_density[entry]], [value], shapes=[()])
+        traced = trace([log_density[entry]], [value], shapes=[()], is_log_density=True)
 
         def at(x: Array) -> Array:
             return traced(x[:, None])[:, 0]
 
-        result: CountMap | LineMap
+        result: CubeMap
         if is_discrete:
             result = CountMap(at, -np.inf, np.inf, start[[entry]])
+            mass = result.mass
         else:
-            result = LineMap(at, *find_bulk(at, lower[entry], upper[entry], start[entry]))
-        if not abs(result.mass - 1) < _MASS_TOLERANCE:
+            bulk = find_bulk(at, lower[entry], upper[entry], start[entry])
+            result, mass = with_atoms(at, *bulk, np.array([x[entry] for x in censored]))
+        if not abs(mass - 1) < _MASS_TOLERANCE:
             raise CubeMapError(
-                f"its density integrates to {result.mass:.3g}, not 1, so it is improper, has point "
-                "masses, or has modes far apart. Use a proper law, or pm.Mixture for modes."
+                f"its density integrates to {mass:.3g}, not 1, so it is improper, or has point "
+                "masses or modes far apart. Use a proper law, or pm.Mixture for those."
             )
         return result
 
@@ -97,21 +100,30 @@ def entry_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
     return lambda entry: cube_map(int(own_entry.flat[entry]))
 
 
+def _component_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
+    if not isinstance(rv.owner.op, pm.DiracDelta):
+        return entry_maps(rv, shape)
+    values = np.broadcast_to(evaluate(rv.owner.op.dist_params(rv.owner))[0], shape)
+    return lambda entry: PointMap(float(values.flat[entry]))
+
+
 def _mixture_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
     _, weights, *components = rv.owner.inputs
     count = weights.data.shape[-1]
     shares = np.broadcast_to(weights.data, (*shape, count)).reshape(-1, count)
     stacked = len(components) == 1
-    cube_maps = [entry_maps(x, (*shape, count) if stacked else shape) for x in components]
+    cube_maps = [_component_maps(x, (*shape, count) if stacked else shape) for x in components]
 
     def cube_map(entry: int) -> CubeMap:
         parts = [
             cube_maps[0](entry * count + k) if stacked else cube_maps[k](entry)
             for k in range(count)
         ]
-        if any(part.dimension > 1 for part in parts):
-            raise CubeMapError("it is a mixture of mixtures. Write it as a single pm.Mixture.")
-        bulks = [part(part.from_uniform(np.array([[0.005], [0.995]])))[0] for part in parts]
-        return MixtureMap(shares[entry], parts, np.array([np.ptp(bulks)]))
+        weights, leaves = [], []
+        for share, part in zip(shares[entry], parts, strict=True):
+            weights += list(share * part.weights) if isinstance(part, MixtureMap) else [share]
+            leaves += part.components if isinstance(part, MixtureMap) else [part]
+        bulks = [leaf(leaf.from_uniform(np.array([[0.005], [0.995]])))[0] for leaf in leaves]
+        return MixtureMap(np.array(weights), leaves, np.array([np.ptp(bulks) or 1.0]))
 
     return cube_map

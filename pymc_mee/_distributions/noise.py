@@ -4,14 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
+from pymc.distributions.mixture import _BaseMixtureRV
 from pytensor.graph.basic import Variable
 
 from pymc_mee._distributions.closed_forms import Evaluate, closed_form, flatten
 from pymc_mee._distributions.entry_maps import entry_maps, freeze
 from pymc_mee._graphs.noise_bounds import bounds_of, is_mixed
+from pymc_mee._graphs.noise_checks import noise_fault
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_distribution
-from pymc_mee._numerics.laws import FiniteSupport, Law, interval_noise, join_laws
+from pymc_mee._numerics.laws import FiniteSupport, Law, Mixture, interval_noise, join_laws
 from pymc_mee._numerics.laws.cube_maps import CubeMapError
 from pymc_mee._numerics.laws.tabulated import Tabulated
 from pymc_mee._utils.axes import Shape
@@ -20,32 +22,11 @@ from pymc_mee._utils.indexing import compact, group_by
 from pymc_mee._utils.typing import Array, Label
 
 
-@np.errstate(invalid="ignore")
 def bounds_law(lower: Array, upper: Array, shape: Shape, subject: str, label: Label) -> Law:
     """Check the bounds on observed − mu, and return their law."""
     lower, upper = flatten(lower, shape, subject), flatten(upper, shape, subject)
-    low, high = compact(lower), compact(upper)
-    faults = (
-        (np.isnan(low) | np.isnan(high), "is NaN{at}. Give a number."),
-        ((low > high) & (low == -high), "is negative ({high:g}){at}. Give a half-width ≥ 0."),
-        (
-            (low > high) | ((low == high) & (low != 0)),
-            "has reversed or empty bounds ({low:g}, {high:g}){at}. A tuple bounds observed − mu, "
-            "so give lower < upper, as in (-0.1, 0.2), or 0 for an exact balance.",
-        ),
-        (
-            np.isinf(low) & np.isinf(high),
-            "is infinite on both sides{at}, so the observation says nothing. Give a finite end, or "
-            "mark the observation as missing with NaN.",
-        ),
-    )
-    for failed, message in faults:
-        if failed.any():
-            first = int(failed.argmax())
-            at = f" at {label(first)}" if len(failed) > 1 else ""
-            raise ModelError(
-                f"{subject} {message.format(at=at, low=lower[first], high=upper[first])}"
-            )
+    if fault := noise_fault(compact(lower), compact(upper), label):
+        raise ModelError(f"{subject} {fault}")
     return interval_noise(lower, upper)
 
 
@@ -56,6 +37,8 @@ def distribution_law(
     law = closed_form(noise, shape, evaluate, subject, label)
     if law is not None:
         return law
+    if isinstance(noise.owner.op, _BaseMixtureRV) and not noise.owner.op.ndim_supp:
+        return _mixture_law(noise, shape, evaluate, subject, label)
     cube_maps = []
     if not noise.owner.op.ndim_supp:
         frozen = freeze(noise, evaluate)
@@ -67,8 +50,8 @@ def distribution_law(
     if not cube_maps or any(x.dimension > 1 or x.open_ends.any() for x in set(cube_maps)):
         raise ModelError(
             f"{subject} is {family_name(noise)}, which cannot be tilted: its tails are too heavy, "
-            "or it has no closed form and no bounds. Use a half-width, a Normal or Laplace "
-            "`.dist()`, or pm.Truncated.dist with two finite ends."
+            "it has point masses, or no closed form and no bounds. Use a half-width, a Normal or "
+            "Laplace `.dist()`, or pm.Truncated.dist with two finite ends."
         )
     parts: list[tuple[Array, Law]] = []
     for _, index in group_by(np.array([id(cube_map) for cube_map in cube_maps])):
@@ -80,6 +63,24 @@ def distribution_law(
         else:
             parts.append((index, Tabulated(cube_map, len(index))))
     return join_laws(parts)
+
+
+def _mixture_law(
+    noise: Variable, shape: Shape, evaluate: Evaluate, subject: str, label: Label
+) -> Law:
+    _, weights, *components = noise.owner.inputs
+    shares = flatten(evaluate([weights])[0], shape, subject, core=1)
+    if not ((shares >= 0).all() and np.allclose(shares.sum(axis=1), 1)):
+        raise ModelError(f"{subject} needs weights that are not negative and sum to 1.")
+    size, count = shares.shape
+    if len(components) > 1:
+        laws = [distribution_law(x, shape, evaluate, subject, label) for x in components]
+    else:  # one distribution, with the components on its last axis
+        every = distribution_law(
+            components[0], (*shape, count), evaluate, subject, lambda at: label(at // count)
+        )
+        laws = [every.take(np.arange(size) * count + k) for k in range(count)]
+    return Mixture(shares.T / shares.sum(axis=1), laws)
 
 
 def family_name(rv: Variable) -> str:

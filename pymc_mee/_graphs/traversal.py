@@ -1,12 +1,14 @@
-"""Copying and searching a model's graph, without rewriting or compiling it."""
+"""Copying and searching a model's graph, without compiling it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import pytensor.tensor as pt
 from pymc.logprob.abstract import MeasurableOp
-from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.basic import Apply, Variable, clone_get_equiv
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.op import Op
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort, walk
 from pytensor.scalar import Second
 from pytensor.tensor.blockwise import Blockwise
@@ -65,6 +67,13 @@ def is_elementwise(node: Apply, kind: Any) -> bool:
 def has_named_dims(value: object) -> bool:
     """Whether `value` is a tensor of `pymc.dims`."""
     return isinstance(value, Variable) and hasattr(value.type, "dims")
+
+
+def plain(tensors: Sequence[Any]) -> list[Variable]:
+    """Return tensors, those of `pymc.dims` too, as plain tensors of the same inputs."""
+    tensors = [pt.as_tensor(tensor, allow_xtensor_conversion=True) for tensor in tensors]
+    copies = clone_get_equiv([], tensors, copy_inputs=False, copy_orphans=False)
+    return rewrite_graph([copies[tensor] for tensor in tensors], include=("lower_xtensor",))
 
 
 def is_distribution(value: Any) -> bool:

@@ -13,7 +13,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_mee._distributions.balance import Noise, balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
-from pymc_mee._distributions.closed_forms import Evaluate, closed_form
+from pymc_mee._distributions.closed_forms import Evaluate, as_mv_normal, closed_form
 from pymc_mee._distributions.missing import fill_noise
 from pymc_mee._distributions.noise import bounds_law, distribution_law, family_name
 from pymc_mee._graphs.traversal import random_sources
@@ -78,7 +78,7 @@ def split_likelihood(rv: Variable, missing: Array) -> tuple[Variable, Noise]:
     """Return an observed variable's mean and its noise, as `balance_parts` does."""
     if isinstance(rv.owner.op, BalanceRV):
         return balance_parts(rv)
-    mu, noise = _split_location(rv)
+    mu, noise = _split_location(as_mv_normal(rv))
     return mu, fill_noise(noise, missing)
 
 

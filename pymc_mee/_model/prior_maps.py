@@ -95,7 +95,7 @@ def _student_log_density(z: Array) -> Array:
 
 
 def _transformed(rv: Variable, shape: Shape) -> CubeMap:
-    """CubeMap any continuous vector in the unconstrained space of its default transform.
+    """Map any continuous vector in the unconstrained space of its default transform.
 
     Each axis follows a reference law with wide tails, and the density makes up the difference.
     """
@@ -112,7 +112,7 @@ def _transformed(rv: Variable, shape: Shape) -> CubeMap:
             transform.backward(value, *inputs),
             transform.log_jac_det(value, *inputs).sum(),
         )
-    traced = trace([x, log_density_of(rv, x).sum() + log_jacobian], [value])
+    traced = trace([x, log_density_of(rv, x).sum() + log_jacobian], [value], is_log_density=True)
 
     # Transforms leave exponential tails, and would overflow far out on heavier ones.
     reference = _student_log_density if transform is None else _logistic_log_density

@@ -1,6 +1,6 @@
 """Matrices that may be dense or sparse, and the runs of rows in which large ones are visited."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +11,7 @@ from pymc_mee._utils.typing import Array, Matrix
 _CHUNK_NUMBERS = 2**21
 _THREAD_NUMBERS, _MOST_THREADS = 2**20, 8
 _SMALL_MATRIX = 200_000  # entries, below which sparse storage costs more than it saves
+_MAX_DENSITY = 0.1  # above which BLAS on the whole matrix beats sparse products
 
 
 def dense(matrix: Matrix) -> Array:
@@ -18,13 +19,20 @@ def dense(matrix: Matrix) -> Array:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
+def is_worth_sparse(shape: Sequence[int], nonzeros: float) -> bool:
+    """Whether a matrix is large and mostly zero."""
+    entries = shape[0] * shape[1]
+    return entries > _SMALL_MATRIX and nonzeros <= _MAX_DENSITY * entries
+
+
 def best_storage(matrix: Matrix) -> Matrix:
-    """Return a sparse matrix as an array if it is small or mostly full, and as CSR otherwise."""
-    if not sparse.issparse(matrix):
-        return matrix
-    entries = matrix.shape[0] * matrix.shape[1]
-    full = entries <= _SMALL_MATRIX or matrix.nnz > entries / 4
-    return matrix.toarray() if full else sparse.csr_array(matrix)
+    """Return a matrix as CSR if it is large and mostly zero, else as an array."""
+    if sparse.issparse(matrix):
+        nonzeros = matrix.nnz
+    else:
+        sample = matrix[:: max(1, matrix.size // _SMALL_MATRIX) | 1]
+        nonzeros = np.count_nonzero(sample) * len(matrix) / max(1, len(sample))
+    return sparse.csr_array(matrix) if is_worth_sparse(matrix.shape, nonzeros) else dense(matrix)
 
 
 def embed(matrix: Matrix, rows: Array, height: int) -> Matrix:

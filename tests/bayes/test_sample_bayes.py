@@ -167,3 +167,33 @@ def test_the_demo_mixes_prints_and_draws(tmp_path, monkeypatch, capsys):
     assert summary["ess_bulk"].min() >= 400
     assert "2020 7.79" in capsys.readouterr().out
     assert (tmp_path / "world_population.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"initvals": {"slope": 4.0}, "target_accept": 0.9, "init": "adapt_diag"},
+        {"nuts_sampler": "nutpie", "nuts": {"max_treedepth": 5}},
+    ],
+)
+def test_keywords_for_nuts_change_nothing_under_bounded_noise(options, caplog):
+    given = sample(line(1e-3), 20, **options)["posterior"]["slope"]
+    assert "are not used" in caplog.text
+    xr.testing.assert_equal(given, sample(line(1e-3), 20)["posterior"]["slope"])
+
+
+@pytest.mark.parametrize(("start", "is_used"), [(4.0, False), (2.0001, True)])
+def test_a_step_of_ones_own_starts_inside_the_noise(start, is_used):
+    with pm.Model() as model:
+        mee.Balance("y", pm.Uniform("slope", 0, 5), noise=1e-3, observed=2.0)
+        step = pm.Metropolis(scaling=1e-12, compile_kwargs={"mode": "FAST_COMPILE"})
+    draws = sample(model, 5, step=step, tune=0, initvals={"slope": start})["posterior"]["slope"]
+    assert np.abs(draws - 2).max() <= 1e-3
+    assert np.allclose(draws, start, rtol=1e-9) == is_used
+
+
+def test_a_prior_has_no_density_where_its_parameters_are_out_of_range():
+    with pm.Model() as model:
+        spread = pm.Uniform("spread", -1, 1)
+        mee.Balance("y", pm.Laplace("t", 0, spread), noise=100, observed=0.0)
+    assert_follows(sample(model)["posterior"]["spread"], stats.uniform(0, 1))

@@ -171,7 +171,7 @@ def test_rows_of_a_dirichlet_are_separate_groups():
         (lambda: pm.Normal("a", 0, pt.constant(-1.0)), "positive"),
         (lambda: pm.MvNormal("a", [0, 0], np.ones((2, 2))), "positive definite"),
         (lambda: pm.Beta("a", -1, 2), "parameters"),
-        (lambda: pm.Censored("a", pm.Normal.dist(), lower=0, upper=1), "point masses"),
+        (lambda: pm.CustomDist("a", logp=lambda x: -x * x), "improper"),
         (lambda: pm.Poisson("a", 1e12), "integers"),
     ],
 )

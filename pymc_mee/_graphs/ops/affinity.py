@@ -1,18 +1,19 @@
-"""Whether a graph is affine in θ whatever its data, which may have no values or shapes yet."""
+"""Whether a graph is affine in θ whatever its data, which may have no values or shapes yet.
+
+This only picks the closed form of a normaliser while its graph is being built. Wherever the data
+are known, ask a trace: `Trace.is_affine` or `Trace.is_linear_in`.
+"""
 
 from pytensor import scalar as ps
 from pytensor.graph.basic import Apply
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.raise_op import CheckAndRaise
-from pytensor.sparse.math import Dot as SparseDot
-from pytensor.sparse.math import StructuredDot
-from pytensor.tensor import basic, extra_ops, subtensor
-from pytensor.tensor.einsum import Einsum
+from pytensor.tensor import basic, subtensor
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot, Sum
-from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
+from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.traversal import core_op, moved_by_first_input
 
 # Linear in their floating-point inputs together; the others are shapes, axes and indices.
@@ -25,21 +26,25 @@ _LINEAR = (
     Sum,
     DimShuffle,
     basic.Alloc,
-    basic.ExtractDiag,
     basic.Join,
     basic.MakeVector,
-    basic.Split,
-    extra_ops.Repeat,
-    JoinDims,
-    SplitDims,
     Reshape,
     SpecifyShape,
     subtensor.AdvancedIncSubtensor,
     subtensor.AdvancedSubtensor,
     subtensor.IncSubtensor,
     subtensor.Subtensor,
+    *op_classes("tensor.basic", "ExtractDiag", "Split"),
+    *op_classes("tensor.extra_ops", "Repeat"),
+    *op_classes("tensor.reshape", "JoinDims", "SplitDims"),
 )
-_LINEAR_IN_EACH = (ps.Mul, Dot, Einsum, SparseDot, StructuredDot)
+_LINEAR_IN_EACH = (
+    ps.Mul,
+    Dot,
+    *op_classes("tensor.einsum", "Einsum"),
+    *op_classes("sparse.math", "Dot", "StructuredDot"),
+)
+_CUMULATIVE = op_classes("tensor.extra_ops", "CumOp")
 _LINEAR_IN_FIRST = (ps.TrueDiv, CheckAndRaise)
 
 
@@ -54,9 +59,11 @@ def is_affine(graph: FrozenFunctionGraph) -> bool:
 def _keeps_affine(node: Apply, moved: list[int]) -> bool:
     op = core_op(node)
     op = op.scalar_op if isinstance(op, Elemwise) else op
+    if not all(getattr(y.type, "dtype", "").startswith("float") for y in node.outputs):
+        return False  # integers round
     if isinstance(op, ps.Switch):
         return 0 not in moved
-    if isinstance(op, extra_ops.CumOp):
+    if isinstance(op, _CUMULATIVE):
         return bool(op.mode == "add")
     if isinstance(op, _LINEAR_IN_EACH):
         return len(moved) == 1

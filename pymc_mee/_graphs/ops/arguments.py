@@ -12,6 +12,7 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.subtensor import Subtensor
 
 from pymc_mee._graphs.noise_bounds import bounds_of
+from pymc_mee._graphs.noise_checks import noise_fault
 from pymc_mee._graphs.ops.curve_graph import CurveGraph
 from pymc_mee._graphs.traversal import is_distribution
 from pymc_mee._utils.errors import ModelError
@@ -19,10 +20,6 @@ from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_tensor
 
 BOUNDS_RULE = "`lower` and `upper` must be finite, with lower < upper"
-NOISE_RULE = (
-    "`noise` must be a half-width of at least 0, or bounds with lower < upper of which at most "
-    "one is infinite"
-)
 
 
 class ParameterError(ModelError, ParameterValueError):
@@ -126,15 +123,11 @@ def read_data(noise: Any, observed: Any) -> tuple[TensorVariable, TensorVariable
     return vectors
 
 
-def valid_noise(lower: Any, upper: Any) -> Any:
-    """Tell, for arrays or tensors, where `NOISE_RULE` holds."""
-    exact = (abs(lower) <= 0) & (abs(upper) <= 0)
-    return (exact | (lower < upper)) & ((abs(lower) < np.inf) | (abs(upper) < np.inf))
-
-
 def check_noise(lower: Array, upper: Array, observed: Array) -> None:
-    """Refuse the noise of any observation that is not missing, unless `NOISE_RULE` holds."""
-    _refuse_unless(valid_noise(lower, upper) | np.isnan(observed), NOISE_RULE, lower, upper)
+    """Refuse invalid noise on any observation that is not missing."""
+    low, high = (np.where(np.isnan(observed), 0.0, end) for end in (lower, upper))
+    if fault := noise_fault(low, high, "observed[{}]".format):
+        raise ParameterError(f"`noise` {fault}")
 
 
 def check_observed(observed: Array) -> None:

@@ -18,7 +18,8 @@ from pymc_mee._utils.typing import Array
 
 _ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
 _CHORDS = 128
-_HALVINGS = 50
+_HALVINGS = 50  # which bring a chord down to rounding
+_JUMP = 1e-6  # of φ's range, far more than a continuous φ changes over that distance
 
 
 def steps_in(graph: FrozenFunctionGraph) -> list[Variable]:
@@ -63,7 +64,7 @@ class RequireContinuous(HostOp):
             crossed = (function(middle) != start)[:, size:].any(axis=1, keepdims=True)
             near, far = np.where(crossed, near, middle), np.where(crossed, middle, far)
         gaps = np.abs(function(near) - function(far))[:, :size]
-        if np.any(gaps > 1e-6 * np.ptp(start[:, :size], axis=0).max()):
+        if np.any(gaps > _JUMP * np.ptp(start[:, :size], axis=0).max()):
             raise ModelError(
                 "`phi`, or a derivative of it, jumps at a place that depends on a tensor inside "
                 "it, so the gradient in that tensor cannot be computed. Smooth the step, as with "

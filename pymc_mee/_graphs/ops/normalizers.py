@@ -7,9 +7,9 @@ from typing import Any
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
+from pymc_mee._graphs.noise_checks import NOISE_RULE, valid_noise
 from pymc_mee._graphs.ops.arguments import (
     BOUNDS_RULE,
-    NOISE_RULE,
     read_bounds,
     read_data,
     read_multipliers,
@@ -17,7 +17,6 @@ from pymc_mee._graphs.ops.arguments import (
     require_broadcast,
     require_length,
     valid_bounds,
-    valid_noise,
 )
 from pymc_mee._graphs.ops.density import Density, read_density
 from pymc_mee._graphs.ops.interval import TiltedInterval

@@ -80,7 +80,10 @@ class InverseCurvature(_OfSolution):
 
 
 class BalanceRoot(RootOp):
-    """A root of the balance equations, found by the dual solver. Failure raises."""
+    """A root of the balance equations, found by the dual solver. Failure raises.
+
+    The solver never calls the equations, but a `RootOp` is compared, hashed and printed by them.
+    """
 
     def __init__(self, multipliers: Multipliers, arguments: Sequence[TensorVariable]) -> None:
         lam, *inner = (tensor.type() for tensor in (arguments[-1], *arguments))

@@ -11,28 +11,11 @@ from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.pruning import Needed
 from pymc_mee._graphs.tracing.tape import Dot, Tape, check_size, used_columns
 from pymc_mee._utils.indexing import as_slice
-from pymc_mee._utils.matrices import embed
+from pymc_mee._utils.matrices import embed, is_worth_sparse
 from pymc_mee._utils.typing import Array, Matrix
 
-SMALL = 50_000  # entries of a matrix that stays dense, however many are zero
-MAX_DENSITY = 0.1  # of a sparse matrix
 # Up to this many numbers a step, dense tangents cost less than the bookkeeping of sparse ones.
 DENSE_TANGENTS_PER_STEP = 5_000
-
-
-def is_worth_sparse(shape: Sequence[int], nonzeros: float) -> bool:
-    """Whether a matrix is large and mostly zero."""
-    entries = shape[0] * shape[1]
-    return entries > SMALL and nonzeros <= MAX_DENSITY * entries
-
-
-def in_best_format(matrix: Matrix) -> Matrix:
-    """Return a matrix as CSR if it is large and mostly zero, else dense."""
-    if sparse.issparse(matrix):
-        return matrix.tocsr() if is_worth_sparse(matrix.shape, matrix.nnz) else matrix.toarray()
-    sample = matrix[:: max(1, matrix.size // SMALL) | 1]
-    nonzeros = np.count_nonzero(sample) * len(matrix) / max(1, len(sample))
-    return sparse.csr_array(matrix) if is_worth_sparse(matrix.shape, nonzeros) else matrix
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Walk a PyTensor graph, turning each variable into a constant or a symbolic value."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Any
@@ -17,6 +17,10 @@ from pymc_mee._utils.errors import ModelError
 
 class UntraceableError(Exception):
     """A shape or a number of steps depends on the parameters, or a value is not a real array."""
+
+
+class UndrawnError(ModelError):
+    """A random variable has no value."""
 
 
 @dataclass
@@ -62,17 +66,21 @@ class Scope(dict[Any, Value]):
         values = [self[variable] for variable in node.inputs]
         try:
             if isinstance(node.op, RNGConsumerOp):
-                raise ModelError(
-                    f"The graph depends on the random variable '{node.outputs[-1]}', which has no "
-                    "value here. Make it a named variable of the model, or replace it by data."
-                )
-            if any(type(value) is Failure for value in values):
+                results = self.draw(node, values)
+            elif any(type(value) is Failure for value in values):
                 results = lower_despite_failure(node.op, node, values, self)
             else:
                 results = lower(node.op, node, values, self)
-        except (ValueError, IndexError, AssertionError) as error:
+        except (ArithmeticError, AssertionError, IndexError, ValueError) as error:
             return [Failure(_explain(error, node))] * len(node.outputs)
         return [_typed(*pair) for pair in zip(results, node.outputs, strict=True)]
+
+    def draw(self, node: Any, values: list[Value]) -> Sequence[Value]:
+        """Return the outputs of a random node that was given no value."""
+        raise UndrawnError(
+            f"The graph depends on the random variable '{node.outputs[-1]}', which has no value "
+            "here. Make it a named variable of the model, or replace it by data."
+        )
 
 
 def _typed(value: Value, variable: Any) -> Value:
@@ -107,6 +115,19 @@ def lower_despite_failure(op: Any, node: Any, values: list[Value], scope: Scope)
     """Pass on an input's failure, unless the Op registers a way to do without that input."""
     error = next(value.error for value in values if type(value) is Failure)
     return [Failure(error)] * len(node.outputs)
+
+
+def rule[F: Callable[..., Any]](*classes: type, despite_failure: bool = False) -> Callable[[F], F]:
+    """Register a rule for some kinds of Op. One that is left out gets the general rule."""
+
+    def register(function: F) -> F:
+        for op_class in classes:
+            lower.register(op_class, function)
+            if despite_failure:
+                lower_despite_failure.register(op_class, function)
+        return function
+
+    return register
 
 
 def checked(values: list[Value]) -> list[Value]:

@@ -4,13 +4,12 @@ import numpy as np
 from scipy import sparse
 
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED
-from pymc_mee._graphs.tracing.design import is_worth_sparse
 from pymc_mee._graphs.tracing.program import MAX_NUMBERS, Program
 from pymc_mee._graphs.tracing.pruning import Needed
 from pymc_mee._graphs.tracing.separation import separate
 from pymc_mee._graphs.tracing.tape import Tape
 from pymc_mee._utils.indexing import members_by_label
-from pymc_mee._utils.matrices import dense
+from pymc_mee._utils.matrices import dense, is_worth_sparse
 from pymc_mee._utils.typing import Array, Matrix
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from pymc_mee._graphs.tracing.scalars import Stepwise, log1mexp, softplus
+from pymc_mee._graphs.tracing.scalars import Stepwise, bounded_expm1, log1mexp, softplus
 from pymc_mee._utils.typing import Array, Matrix
 
 
@@ -92,6 +92,7 @@ _PARTIALS: dict[Any, Sequence[Callable[..., Any]]] = {
     special.erf: [lambda y, x: 2 / np.sqrt(np.pi) * np.exp(-x * x)],
     special.erfc: [lambda y, x: -2 / np.sqrt(np.pi) * np.exp(-x * x)],
     special.gammaln: [lambda y, x: special.psi(x)],
+    bounded_expm1: [lambda y, x: np.exp(-np.abs(x))],
     softplus: [lambda y, x: special.expit(x)],
     log1mexp: [lambda y, x: -1 / np.expm1(-x)],
 }

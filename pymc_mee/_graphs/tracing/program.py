@@ -37,6 +37,7 @@ class Program:
         computed = [builder.sizes[target] for _, _, target, _ in builder.steps]
         self._typical_width = max(1, sum(computed) // max(1, len(computed)))
         self._has_matrix = any(type(step[0]) is Multiply for step in self._steps)
+        self.has_black_box = any(type(step[0]) is BlackBox for step in self._steps)
 
     def chunks(self, count: int, directions: int = 0) -> Iterator[slice]:
         """Cut `count` points into runs that suit the cache and bound the memory."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 from pytensor import scalar as ps
-from pytensor.tensor.math import MulWithoutZeros
 from scipy import special
 
+from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, broadcast, find_tape
 from pymc_mee._utils.typing import Array
 
@@ -36,6 +36,11 @@ def softplus(x: Array) -> Array:
 def log1mexp(x: Array) -> Array:
     """Return log(1 − exp(x))."""
     return np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x)))
+
+
+def bounded_expm1(x: Array) -> Array:
+    """Return (exp(x) − 1) / exp(max(x, 0))."""
+    return np.copysign(np.expm1(-np.abs(x)), x)
 
 
 def _round_half_away(x: Array) -> Array:
@@ -71,16 +76,18 @@ class Stepwise:
         return self.function(*typed).astype(float)
 
 
-_FUNCTIONS: dict[type, Callable[..., Array]] = {
-    MulWithoutZeros: _multiply_without_zeros,
-    ps.Clip: _clip,
-    ps.RoundHalfAwayFromZero: _round_half_away,
-    ps.math.Softplus: softplus,
-    ps.math.Log1mexp: log1mexp,
-    ps.math.PolyGamma: _polygamma,
-    ps.math.TriGamma: partial(_polygamma, np.array(1)),
-}
+_ARRAY_FORMS: tuple[tuple[str, str, Callable[..., Array]], ...] = (
+    ("tensor.math", "MulWithoutZeros", _multiply_without_zeros),
+    ("scalar", "Clip", _clip),
+    ("scalar", "RoundHalfAwayFromZero", _round_half_away),
+    ("scalar.math", "Softplus", softplus),
+    ("scalar.math", "Log1mexp", log1mexp),
+    ("scalar.math", "PolyGamma", _polygamma),
+    ("scalar.math", "TriGamma", partial(_polygamma, np.array(1))),
+)
+_FUNCTIONS = {op: form for module, name, form in _ARRAY_FORMS for op in op_classes(module, name)}
 _BITWISE = (ps.AND, ps.OR, ps.XOR, ps.Invert)
+_OVERFLOWING = (ps.Add, ps.Sub, ps.Mul, ps.Pow, ps.Sqr, ps.Neg, ps.Abs, ps.IntDiv, ps.Invert)
 _VARIADIC = (ps.Add, ps.Mul, ps.Maximum, ps.Minimum, ps.AND, ps.OR, ps.XOR)
 
 
@@ -99,13 +106,28 @@ def scalar_function(op: Any, dtype: str, *, symbolic: bool) -> Callable[..., Arr
     return function
 
 
+def _wrap_around(dtype: str, x: Array) -> Array:
+    return x.astype(np.int64).astype(dtype).astype(np.int64)
+
+
+def in_range(value: Value, dtype: str) -> Value:
+    """Let a whole result overflow as it does in a bool or a short integer."""
+    if dtype == "bool":
+        test = Stepwise(np.not_equal) if type(value) is Symbolic else np.not_equal
+        return apply(test, value, np.array(0.0))
+    if "int" not in dtype or dtype.endswith("64"):
+        return value
+    wrap = partial(_wrap_around, dtype)
+    return apply(Stepwise(wrap) if type(value) is Symbolic else wrap, value)
+
+
 def cast(value: Value, source: str, target: str) -> Value:
-    """Convert between kinds of number, never to a lower precision."""
-    if type(value) is not Symbolic:
-        return value.astype(wide_dtype(target), copy=False)
-    if target == "bool" and source != "bool":
-        return apply(Stepwise(np.not_equal), value, np.array(0.0))
-    return apply(np.trunc, value) if "int" in target and "float" in source else value
+    """Convert between kinds of number as PyTensor does, but keep every float at float64."""
+    if type(value) is Symbolic and "int" in target and "float" in source:
+        value = apply(np.trunc, value)
+    if not np.can_cast(source, target):
+        value = in_range(value, target)
+    return value if type(value) is Symbolic else value.astype(wide_dtype(target), copy=False)
 
 
 def apply_scalar_op(op: Any, node: Any, values: list[Value]) -> Value:
@@ -122,4 +144,6 @@ def apply_scalar_op(op: Any, node: Any, values: list[Value]) -> Value:
         values = [v.astype(np.promote_types(v.dtype, least), copy=False) for v in values]
     function = partial(apply, scalar_function(op, dtype, symbolic=symbolic))
     result = reduce(function, values) if isinstance(op, _VARIADIC) else function(*values)
+    if isinstance(op, _OVERFLOWING) and not (dtype == "bool" and isinstance(op, ps.Invert)):
+        result = in_range(result, dtype)
     return result if type(result) is Symbolic else result.astype(wide_dtype(dtype), copy=False)

@@ -1,9 +1,14 @@
-"""Split a traced curve into the terms that are integrated alone, and confirm the split."""
+"""Split a traced curve into the terms that are integrated alone, and confirm the split.
+
+φ(θ) = baseline + X θ₀ + Σₖ [cₖ(uₖ) + Aₖ(uₖ) vₖ], where no two terms share a parameter.
+Only the uₖ need nodes: θ₀ and the vₖ enter linearly, and have tilts in closed form.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, probes, require_checks
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.separation import Shares, remainder, separate
@@ -17,10 +22,18 @@ from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Label
 
-N_TRIALS = 3
+N_TRIALS = 3  # generic points, at which a wrong split cannot match by chance
 MAX_SPREAD = 100  # of a term's size among the trials, for one of them to serve as its origin
 TOLERANCE = 1e-8  # of the split against the whole, relative to the size of the terms
-MAX_NAMED = 12  # parameters in a message
+_NUDGE = 1e-6  # of the way to another point, which leaves an isolated singularity
+
+
+@dataclass
+class _FactorParameters:
+    nonlinear: Array
+    cube_map: CubeMap
+    affine: Array
+    law: Law
 
 
 class _TermEvaluator:
@@ -29,8 +42,11 @@ class _TermEvaluator:
     Where those differ widely, even the smallest may dwarf the data, and c is measured from zero.
     """
 
-    def __init__(self, program: Program, center: Array, trials: Array) -> None:
-        self.program, self.center = program, center[:, None]
+    def __init__(
+        self, program: Program, term: _FactorParameters, trials: Array, label: Label
+    ) -> None:
+        self.program, self.center = program, term.law.center[:, None]
+        self.term, self.label = term, label
         self.offset = np.zeros(1)
         values = self(trials)[:, 0]
         smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
@@ -38,6 +54,22 @@ class _TermEvaluator:
         self.offset = np.where(steady, smallest, 0)
 
     def __call__(self, points: Array) -> Array:
+        result = self._compute(points)
+        if self.program.has_black_box and (undefined := np.isnan(result[:, 0]).any(axis=1)).any():
+            self._blame_ops(points[undefined])
+        return result
+
+    def _blame_ops(self, points: Array) -> None:
+        """Show an Op's own error, unless it is far in a tail or at an isolated point."""
+        spread = probes(self.term.cube_map)
+        inside = ((points >= spread.min(axis=0)) & (points <= spread.max(axis=0))).all(axis=1)
+        for point in points[inside][:1]:
+            nudged = point + _NUDGE * (spread[:1] - point)
+            if np.isnan(self._compute(nudged)).any():
+                with blaming_ops(place_of(self.term.nonlinear.tolist(), point, self.label)):
+                    self._compute(point[None])
+
+    def _compute(self, points: Array) -> Array:
         count = len(self.center)
         result, seeds = np.empty((len(points), 1 + count, self.program.size)), np.eye(count)
         with np.errstate(all="ignore"):
@@ -56,14 +88,6 @@ class _TermEvaluator:
         return np.concatenate([self.program.branch(points[rows].T, self.center) for rows in chunks])
 
 
-@dataclass
-class _FactorParameters:
-    nonlinear: Array
-    cube_map: CubeMap
-    affine: Array
-    law: Law
-
-
 @np.errstate(all="ignore")
 @serial_blas()
 def split_curve(
@@ -78,6 +102,7 @@ def split_curve(
     Rows outside the mask `required` may be NaN or infinite. Such a row is NaN in the baseline, and
     belongs to no term.
     """
+    require_checks(trace, prior, parameter_label)
     labels = trace.coupling.terms(prior.groups, ~prior.closed_form)
     own = labels[: prior.size]
     affine = np.zeros(prior.size, bool)
@@ -143,7 +168,9 @@ class _Splitter:
                 ids = shares.ids[at]
                 needed = trace.needed if np.array_equal(ids, trace.ids) else None
                 program = Program(shares.tape, ids, term.nonlinear, term.affine, needed)
-                evaluate = _TermEvaluator(program, term.law.center, points[:, term.nonlinear])
+                evaluate = _TermEvaluator(
+                    program, term, points[:, term.nonlinear], self.parameter_label
+                )
                 baseline[rows[at]] += evaluate.offset
                 factors.append(
                     Factor(**vars(term), rows=rows[at], evaluate=evaluate, branch=evaluate.branch)
@@ -161,8 +188,9 @@ class _Splitter:
         row = int(broken.argmax())
         trial = int(finite[:, row].argmin())
         behind = self.trace.parameters_behind(row)
-        named = [f"{self.parameter_label(i)} = {points[trial, i]:.6g}" for i in behind[:MAX_NAMED]]
-        where = f" at {', '.join(named)}{', ...' * (len(behind) > MAX_NAMED)}" if named else ""
+        where = place_of(behind, points[trial, behind], self.parameter_label)
+        with blaming_ops(where):
+            self.trace(points[[trial]])
         others = f" ({broken.sum()} rows are not finite)" if broken.sum() > 1 else ""
         raise ModelError(
             f"The curve for {self.row_label(row)} is {values[trial, row]}{where}{others}. It must "

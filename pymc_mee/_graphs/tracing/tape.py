@@ -155,11 +155,25 @@ def check_size(elements: int, instructions: int = 0) -> None:
         )
 
 
-class Tape:
-    """Instructions in order. Block 0 holds the parameters, and block k the results of the k-th."""
+@dataclass(slots=True)
+class Check:
+    """A condition on the parameters, which the graph asserts."""
 
-    def __init__(self, n_parameters: int) -> None:
-        self.n_parameters = n_parameters
+    holds: Any  # a symbolic boolean
+    message: str
+    source: int  # tells apart the nodes that assert
+
+
+class Tape:
+    """Instructions in order. Block 0 holds the parameters, and block k the results of the k-th.
+
+    `checks` stand beside the instructions, so that they neither bend nor couple the results. In a
+    log density, a failed check of a distribution's parameters gives −inf instead, as in PyMC.
+    """
+
+    def __init__(self, n_parameters: int, *, is_log_density: bool = False) -> None:
+        self.n_parameters, self.is_log_density = n_parameters, is_log_density
+        self.checks: list[Check] = []
         self.instructions: list[Any] = [None]
         self.starts = [0, n_parameters]
         self._start_array = np.array(self.starts)

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from pymc_mee._graphs.tracing import rules
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED, Coupling
-from pymc_mee._graphs.tracing.design import design_matrix, in_best_format
+from pymc_mee._graphs.tracing.design import design_matrix
 from pymc_mee._graphs.tracing.interpreter import Scope, UntraceableError, checked
 from pymc_mee._graphs.tracing.jacobian import Jacobian
 from pymc_mee._graphs.tracing.program import Program
@@ -25,7 +25,7 @@ from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, concatenate, constants_of, ids_of
 from pymc_mee._graphs.tracing.tape import CONSTANT, Tape
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.matrices import embed
+from pymc_mee._utils.matrices import best_storage, embed
 from pymc_mee._utils.typing import Array, Matrix
 
 NO_PARAMETERS = np.empty(0, int)
@@ -59,10 +59,15 @@ class Trace:
     def coupling(self) -> Coupling:
         return Coupling(self.tape, self.needed)
 
-    def parameters_behind(self, row: int) -> list[int]:
-        """Return the parameters that one output depends on."""
+    @property
+    def is_linear_in(self) -> Array:
+        """Whether each parameter enters only through a constant column, whatever the others are."""
+        return self.coupling.labels[: self.n_parameters] == UNCOUPLED
+
+    def parameters_behind(self, row: int | None = None) -> list[int]:
+        """Return the parameters that one output depends on, or that any does."""
         reached = np.zeros(self.tape.size, bool)
-        reached[self.ids[self.rows == row]] = True
+        reached[self.ids if row is None else self.ids[self.rows == row]] = True
         self.tape.mark_ancestors(reached)
         return np.flatnonzero(reached[: self.n_parameters]).tolist()
 
@@ -71,12 +76,12 @@ class Trace:
         if self._design is None or not np.array_equal(self._design[0], parameters):
             with np.errstate(all="ignore"):
                 columns = design_matrix(self.tape, self.ids, self.needed, parameters)
-            self._design = parameters, in_best_format(embed(columns, self.rows, self.size))
+            self._design = parameters, best_storage(embed(columns, self.rows, self.size))
         return self._design[1]
 
     @cached_property
     def _jacobian(self) -> Jacobian:
-        linear = np.flatnonzero(self.coupling.labels[: self.n_parameters] == UNCOUPLED)
+        linear = np.flatnonzero(self.is_linear_in)
         return Jacobian(
             self.tape, self.ids, self.rows, self.needed, self.coupling.labels, self.design(linear)
         )
@@ -137,16 +142,18 @@ def trace(
     givens: Mapping[Any, Any] | None = None,
     *,
     shapes: Sequence[Any] | None = None,
+    is_log_density: bool = False,
 ) -> Trace:
     """Record `outputs` as a function of `parameters`, flattened and joined in that order.
 
-    `shapes` are the parameters' own, and default to those that the graph declares.
+    `shapes` are the parameters' own, and default to those that the graph declares. In a log
+    density, a distribution whose parameters are out of their range gives −inf.
     """
     outputs, known = _variables(outputs), _known(givens)
     if shapes is None:
         shapes = evaluate([pt.as_tensor(parameter.shape) for parameter in parameters], givens)
     ends = [0, *accumulate(int(math.prod(shape)) for shape in shapes)]
-    tape = Tape(ends[-1])
+    tape = Tape(ends[-1], is_log_density=is_log_density)
     symbols = {
         parameter: Symbolic(tape, np.arange(start, end).reshape(shape))
         if end > start
@@ -157,6 +164,7 @@ def trace(
         try:
             values = checked(Scope(known | symbols).compute(outputs))
         except UntraceableError:
+            tape.checks.clear()  # the call makes them
             values = _as_one_call(outputs, symbols, known)
     if any(np.iscomplexobj(value) for value in values if type(value) is not Symbolic):
         raise ModelError("The model has complex values. Take their real part or modulus.")
@@ -189,5 +197,7 @@ def _as_one_call(outputs: list[Any], symbols: dict[Any, Value], known: dict[Any,
         {copies[x]: given[x] for x in copies if x not in free},
     )
     arguments = [given[x] for x in free]
-    shapes = rules.opaque.probe_shapes(function, [argument.shape for argument in arguments])
-    return rules.opaque.call_batched(rules.opaque.PointByPoint(function, shapes), arguments, shapes)
+    shapes = rules.opaque.probe_shapes(function, [x.shape for x in arguments], "The model")
+    return rules.opaque.call_batched(
+        rules.opaque.PointByPoint(function, shapes, "it"), arguments, shapes
+    )

@@ -2,7 +2,7 @@
 
 from pymc_mee._numerics.laws.base import CubeMap, Law, Tilted
 from pymc_mee._numerics.laws.blocks import Multinomial, MvNormal
-from pymc_mee._numerics.laws.composite import Affine, Pretilted, Product, Sum, join_laws
+from pymc_mee._numerics.laws.composite import Affine, Mixture, Pretilted, Product, Sum, join_laws
 from pymc_mee._numerics.laws.continuous import Gamma, Laplace, LogGamma, Normal
 from pymc_mee._numerics.laws.cube_maps import BoxMap, ProductMap
 from pymc_mee._numerics.laws.discrete import Binomial, FiniteSupport, Poisson
@@ -22,6 +22,7 @@ __all__ = [
     "Laplace",
     "Law",
     "LogGamma",
+    "Mixture",
     "Multinomial",
     "MvNormal",
     "Normal",

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
+from scipy.special import logsumexp
 
 from pymc_mee._numerics.laws.base import CubeMap, Law, Tilted
 from pymc_mee._numerics.laws.cube_maps import ProductMap, affine_map
@@ -172,6 +173,52 @@ class Sum(Law):
 
     def take(self, index: Array) -> Law:
         return Sum(self.first.take(index), self.second.take(index))
+
+
+class Mixture(Law):
+    """Each entry follows one of `laws`, with the probabilities `weights`, ``(len(laws), size)``.
+
+    A tilt keeps it a mixture: it tilts each component, and multiplies its weight by its mgf.
+    """
+
+    def __init__(self, weights: Array, laws: Sequence[Law]) -> None:
+        self.weights, self.laws = weights, laws
+        centers, scales, lowers, uppers = (
+            np.array([getattr(law, name) for law in laws])
+            for name in ("center", "scale", "lower", "upper")
+        )
+        self.center = (weights * centers).sum(axis=0)
+        self._offsets = centers - self.center
+        self.scale = np.sqrt((weights * (scales**2 + self._offsets**2)).sum(axis=0))
+        self.lower = lowers.min(axis=0, where=weights > 0, initial=np.inf)
+        self.upper = uppers.max(axis=0, where=weights > 0, initial=-np.inf)
+
+    def _tilted(self, eta: Array) -> tuple[Array, Array, Array, Array]:
+        """Return the log mgf, then the components' shares, means and variances on a last axis."""
+        parts = np.stack([law.tilt(eta) for law in self.laws], axis=-1)
+        weights, offsets = self.weights.T, self._offsets.T
+        log_mgfs, means, variances = np.where(weights > 0, parts, 0.0)
+        exponents = np.where(weights > 0, log_mgfs - eta[..., None] * offsets, -np.inf)
+        log_mgf = logsumexp(exponents, axis=-1, b=weights)
+        small = np.log1p((weights * np.expm1(exponents)).sum(axis=-1))  # keeps its digits near 0
+        shares = weights * np.exp(exponents - log_mgf[..., None])
+        return np.where(np.abs(log_mgf) < 0.5, small, log_mgf), shares, means + offsets, variances
+
+    @quietly
+    def tilt(self, eta: Array) -> Tilted:
+        log_mgf, shares, means, variances = self._tilted(eta)
+        mean = (shares * means).sum(axis=-1)
+        spreads = variances + (means - mean[..., None]) ** 2
+        return Tilted(log_mgf, mean, (shares * spreads).sum(axis=-1))
+
+    @quietly
+    def draw(self, eta: Array, rng: np.random.Generator) -> Array:
+        passed = self._tilted(eta)[1].cumsum(axis=-1)[..., :-1] < rng.random((*eta.shape, 1))
+        draws = np.stack([law.draw(eta, rng) for law in self.laws], axis=-1)
+        return np.take_along_axis(draws, passed.sum(axis=-1, keepdims=True), axis=-1)[..., 0]
+
+    def take(self, index: Array) -> Law:
+        return Mixture(self.weights[:, index], [law.take(index) for law in self.laws])
 
 
 class Pretilted(Law):

@@ -4,10 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import ndtr, ndtri
 
 from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
+
+_FADE = 12.0  # normal sds, past which lies less than the 1e-30 that a cube may leave out
 
 
 class CubeMapError(ModelError):
@@ -30,6 +33,21 @@ class BoxMap(CubeMap):
     def __call__(self, unit: Array) -> tuple[Array, Array]:
         # Rounding must not step past a face, where φ may be undefined.
         return np.minimum(self.lower + unit * self.scale, self.upper), np.zeros(len(unit))
+
+    def from_uniform(self, uniform: Array) -> Array:
+        return uniform
+
+
+class PointMap(CubeMap):
+    """A point mass, on a continuous axis so that it can be mixed with a density."""
+
+    def __init__(self, value: float) -> None:
+        self.value, self.size, self.scale, self.log_volume = value, 1, np.ones(1), 0.0
+        self.levels, self.entries = np.zeros((2, 1), dtype=int)
+        self.open_ends = np.zeros((1, 2), dtype=bool)
+
+    def __call__(self, unit: Array) -> tuple[Array, Array]:
+        return np.full((len(unit), 1), self.value), np.zeros(len(unit))
 
     def from_uniform(self, uniform: Array) -> Array:
         return uniform
@@ -126,39 +144,64 @@ def affine_map(base: CubeMap, shift: Array, slope: Array) -> CubeMap:
     )
 
 
-class MixtureMap(CubeMap):
-    """A mixture of cube maps of one size: a discrete axis picks the component.
+class _Faded(CubeMap):
+    """The same law on one axis, with a density that dies away towards the closed ends `fading`.
 
-    The components share the other axes, so they must agree in their `levels`.
+    Beside an unbounded component of a mixture, it then leaves that end of the cube empty.
     """
 
-    def __init__(self, weights: Array, components: Sequence[CubeMap], scale: Array) -> None:
-        self._weights = weights[weights > 0] / weights.sum()
-        self._components = [c for c, weight in zip(components, weights, strict=True) if weight > 0]
-        first = self._components[0]
-        self.size, self.scale, self.log_volume = first.size, scale, 0.0
-        self.levels = np.r_[len(self._weights), first.levels]
-        open_ends = np.any([cube_map.open_ends for cube_map in self._components], axis=0)
-        self.open_ends = np.vstack([[False, False], open_ends])
-        self.entries = np.r_[0, first.entries]
+    def __init__(self, base: CubeMap, fading: Array) -> None:
+        self.base, self._fading = base, fading
+        self._start, self._stop = _FADE * fading * [-1, 1]
+        self._low, self._high = 0.5 + 0.5 * fading * [-1, 1]
 
     def __call__(self, unit: Array) -> tuple[Array, Array]:
-        count = len(self._weights)
+        inside, span = np.clip(unit, 0, 1), self._stop - self._start
+        z, share = self._start + span * inside, self._high - self._low
+        beyond = np.where(self._fading[(unit > 0.5).astype(int)], 0.0, unit - inside)
+        values, log_density = self.base((ndtr(z) - self._low) / share + beyond)
+        return values, log_density - z[:, 0] ** 2 / 2 + np.log(span / share / np.sqrt(2 * np.pi))
+
+    def from_uniform(self, uniform: Array) -> Array:
+        z = ndtri(self._low + (self._high - self._low) * self.base.from_uniform(uniform))
+        return np.clip((z - self._start) / (self._stop - self._start), 0, 1)
+
+
+class MixtureMap(CubeMap):
+    """A mixture of cube maps of one continuous axis. A discrete axis picks the component."""
+
+    def __init__(self, weights: Array, components: Sequence[CubeMap], scale: Array) -> None:
+        self.weights = weights[weights > 0] / weights.sum()
+        self.components = [c for c, weight in zip(components, weights, strict=True) if weight > 0]
+        first = self.components[0]
+        self.size, self.scale, self.log_volume = first.size, scale, 0.0
+        self.levels = np.r_[len(self.weights), first.levels]
+        open_ends = np.any([cube_map.open_ends for cube_map in self.components], axis=0)
+        self.open_ends = np.vstack([[False, False], open_ends])
+        self.entries = np.r_[0, first.entries]
+        fading = [open_ends[0] & ~cube_map.open_ends[0] for cube_map in self.components]
+        pairs = zip(self.components, fading, strict=True)
+        self._maps = [
+            _Faded(cube_map, ends) if ends.any() else cube_map for cube_map, ends in pairs
+        ]
+
+    def __call__(self, unit: Array) -> tuple[Array, Array]:
+        count = len(self.weights)
         picked = np.clip(unit[:, 0] * count, 0, count - 1).astype(int)
         values, log_density = np.empty((len(unit), self.size)), np.empty(len(unit))
-        for number, cube_map in enumerate(self._components):
+        for number, cube_map in enumerate(self._maps):
             rows = picked == number
-            wanted = unit[rows, 1:]
-            reached = np.clip(wanted, *np.where(cube_map.open_ends, [-np.inf, np.inf], [0, 1]).T)
+            wanted, open_ends = unit[rows, 1:], self.components[number].open_ends
+            reached = np.clip(wanted, *np.where(open_ends, [-np.inf, np.inf], [0, 1]).T)
             values[rows], own = cube_map(reached)
             log_density[rows] = np.where((wanted == reached).all(1), own, -np.inf)
-        return values, log_density + np.log(count * self._weights)[picked]
+        return values, log_density + np.log(count * self.weights)[picked]
 
     def from_uniform(self, uniform: Array) -> Array:
         unit = np.empty(uniform.shape)
-        unit[:, 0] = spread_steps(uniform[:, 0], self._weights)
-        picked = np.minimum(unit[:, 0] * len(self._weights), len(self._weights) - 1).astype(int)
-        for number, cube_map in enumerate(self._components):
+        unit[:, 0] = spread_steps(uniform[:, 0], self.weights)
+        picked = np.minimum(unit[:, 0] * len(self.weights), len(self.weights) - 1).astype(int)
+        for number, cube_map in enumerate(self._maps):
             unit[picked == number, 1:] = cube_map.from_uniform(uniform[picked == number, 1:])
         return unit
 

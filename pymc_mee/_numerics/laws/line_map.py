@@ -68,6 +68,7 @@ class LineMap(CubeMap):
     """A density on (`lower`, `upper`), whose bulk holds the values `typical`.
 
     `mass` is its integral by a coarse rule, which shows whether the cube map has found all of it.
+    `inner` holds the values nearest to the ends that it gives.
     """
 
     @np.errstate(all="ignore")
@@ -77,12 +78,12 @@ class LineMap(CubeMap):
         self._log_density = log_density
         self._ends = ends = np.array([lower, upper], dtype=float)
         self._study_ends(np.ptp(typical) or 1.0)
-        stretch = Stretch.around(self._link(np.clip(typical, *self._inner)))
+        stretch = Stretch.around(self._link(np.clip(typical, *self.inner)))
         if not self._logged.any() and upper - lower < 6 * stretch.width:
             stretch = Stretch(0.5 * (lower + upper), 1e8 * (upper - lower))  # linear
         limits = stretch.tau(self._link(ends))
         # A logged end is followed until it is all but reached, however little mass lies there.
-        gaps = np.maximum(1e-12 * np.abs(np.median(typical) - ends), np.abs(self._inner - ends))
+        gaps = np.maximum(1e-12 * np.abs(np.median(typical) - ends), np.abs(self.inner - ends))
         near = stretch.tau(self._link(ends + [1, -1] * gaps))
         for end, side in enumerate((-1.0, 1.0)):
             if not np.isfinite(limits[end]):
@@ -103,7 +104,7 @@ class LineMap(CubeMap):
         """Find the power of the distance that the density follows at each finite end."""
         finite = np.isfinite(self._ends)
         steps = [1, -1] * np.maximum(256 * np.spacing(np.abs(self._ends)), 1e-100 * spread)
-        self._inner = np.where(finite, self._ends + steps, self._ends)
+        self.inner = np.where(finite, self._ends + steps, self._ends)
         self._powers = np.zeros(2)
         for end in np.flatnonzero(finite):
             points = self._ends[end] + steps[end] * np.array([1.0, 1024.0])
@@ -134,12 +135,12 @@ class LineMap(CubeMap):
             x, log_slope, log_gaps = upper - np.exp(-y), -y, [-y, -y]
         else:
             x, log_slope, log_gaps = y, 0.0, []
-        x = np.clip(x, *self._inner)
+        x = np.clip(x, *self.inner)
         log_density = self._log_density(x) + log_slope
         for end in np.flatnonzero(self._logged):
             # Floats cannot come arbitrarily near an end, so the power law makes up the difference.
             log_gap = np.log(np.abs(x - self._ends[end]))
-            rounded = log_gap < np.log(np.abs(self._inner[end] - self._ends[end])) + 14.0
+            rounded = log_gap < np.log(np.abs(self.inner[end] - self._ends[end])) + 14.0
             log_density += np.where(rounded, self._powers[end] * (log_gaps[end] - log_gap), 0.0)
         return x, np.where(np.isnan(log_density), -np.inf, log_density)
 

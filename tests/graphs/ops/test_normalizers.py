@@ -287,7 +287,7 @@ def test_data_as_users_hold_them():
         ({"phi": pt.ones(3)}, "must be a function"),
         ({"phi": lambda theta: decay(theta)[:, None] + X}, "broadcasts to a matrix"),
         ({"noise": -1}, "half-width of at least 0"),
-        ({"noise": (-np.inf, np.inf)}, "at most one is infinite"),
+        ({"noise": (-np.inf, np.inf)}, "infinite on both sides"),
         ({"noise": (1, 1)}, "lower < upper"),
         ({"noise": (1, 2, 3)}, "as a list"),
         ({"noise": [1, 2]}, "`noise` has length 2"),

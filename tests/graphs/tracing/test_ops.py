@@ -1,5 +1,8 @@
 """`evaluate` and `trace` against PyTensor's own evaluation, over a wide range of Ops."""
 
+import subprocess
+import sys
+
 import cloudpickle
 import numpy as np
 import pymc as pm
@@ -38,7 +41,7 @@ def labelled(v):
     named = px.as_xtensor(v, dims=("k",))
     design = px.as_xtensor(pt.constant(X), dims=("t", "k"))
     picked = named.isel(k=px.as_xtensor(pt.constant(INDEX), dims=("t",)))
-    head = named.isel(k=slice(1, 3)).sum()
+    head = named.isel(k=slice(1, 3)).sum() + named.isel(k=slice(None, None, -1)).isel(k=0)
     return ((design * px.math.exp(named)).sum("k") + picked + design.dot(named) + head).values
 
 
@@ -160,3 +163,46 @@ def test_values_and_jacobian_match_pytensor(name):
 
     slopes = (4 * difference(1e-4) - difference(2e-4)) / 3
     np.testing.assert_allclose(traced.jacobian(points[0]), slopes, rtol=1e-8, atol=1e-8)
+
+
+FAR = -2000.0
+STABLE = {
+    "cloglog": (lambda z: pt.log(1 - pt.exp(-pt.exp(z) * 3)), FAR + np.log(3), 1),
+    "rate first": (lambda z: pt.log1p(-pt.exp(-3 * pt.exp(z))), FAR + np.log(3), 1),
+    "log1mexp": (lambda z: pt.log1mexp(-pt.exp(z)), FAR, 1),
+    "expm1": (lambda z: pt.log(-pt.expm1(-pt.exp(z) / 2)), FAR - np.log(2), 1),
+    "plateau": (lambda z: pt.log(-z * (1 - pt.exp(-pt.exp(z)))), FAR + np.log(-FAR), 1 + 1 / FAR),
+    "weibull": (lambda z: pt.log(1 - pt.exp(-((pt.exp(z) * 2) ** 3))), 3 * (FAR + np.log(2)), 3),
+    "softplus": (lambda z: pt.log(pt.softplus(z)), FAR, 1),
+    "log log": (lambda z: pt.log(pt.log1p(pt.exp(z))), FAR, 1),
+    "tanh": (lambda z: pt.log10(pt.tanh(pt.exp(z))), FAR / np.log(10), 1 / np.log(10)),
+    "bateman": (lambda z: pt.log(2 * pt.exp(z) - pt.exp(2 * z)), FAR + np.log(2), 1),
+    "growth": (lambda z: pt.log(pt.exp(-z) - 1), -FAR, -1),
+    "masked": (lambda z: pt.log((pt.exp(z) * np.array([0, 0, 1])).sum()), FAR, 1),
+}
+
+
+@pytest.mark.parametrize(("curve", "value", "slope"), STABLE.values(), ids=STABLE)
+def test_logarithms_stay_finite_far_out(curve, value, slope):
+    z = pt.dscalar("z")
+    traced = trace([curve(z)], [z])
+    np.testing.assert_allclose([traced([[FAR]]), traced.jacobian([FAR])], [[[value]], [[slope]]])
+    near = curve(z).eval({z: -0.7}, mode=PYTHON)
+    np.testing.assert_allclose(traced([[-0.7]]), near, rtol=1e-12)
+
+
+def test_an_op_that_has_moved_gets_the_general_rule():
+    script = """
+import sys, numpy as np, pymc, pytensor.tensor as pt
+from pytensor.tensor import extra_ops, fft
+v = pt.vector(shape=(4,))
+output = fft.irfft(fft.rfft(v.cumsum()[None]))
+del extra_ops.CumOp
+sys.modules["pytensor.tensor.fft"] = None
+from pymc_mee._graphs.tracing import trace
+import pymc_mee._graphs.ops.affinity
+traced = trace([output], [v])
+assert not traced.is_affine
+np.testing.assert_allclose(traced(np.ones((1, 4))), [[1, 2, 3, 4]])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -175,16 +175,16 @@ def test_a_data_matrix_is_the_design(product):
 
 
 def test_large_designs_of_mostly_zeros_are_sparse():
-    given = sparse.random(400, 900, 0.01, format="csr", rng=0)
-    index = RNG.integers(900, size=400)
-    margins = np.vstack([np.kron(np.ones(30), np.eye(30)), np.kron(np.eye(30), np.ones(30))])
+    given = sparse.random(400, 2500, 0.01, format="csr", rng=0)
+    index = RNG.integers(2500, size=400)
+    margins = np.vstack([np.kron(np.ones(50), np.eye(50)), np.kron(np.eye(50), np.ones(50))])
     for curve, expected in [
         (lambda v: pytensor.sparse.dot(pytensor.sparse.as_sparse(given), v), given.toarray()),
         (lambda v: given.toarray() @ v, given.toarray()),
-        (lambda v: v[index], np.eye(900)[index]),
-        (lambda v: pt.concatenate([v.reshape((30, 30)).sum(axis) for axis in (0, 1)]), margins),
+        (lambda v: v[index], np.eye(2500)[index]),
+        (lambda v: pt.concatenate([v.reshape((50, 50)).sum(axis) for axis in (0, 1)]), margins),
     ]:
-        found = split(curve, 900).linear.design
+        found = split(curve, 2500).linear.design
         assert found.format == "csr"
         np.testing.assert_array_equal(found.toarray(), expected)
 

@@ -1,5 +1,13 @@
 """How each kind of Op is lowered. Importing a module registers its rules."""
 
-from pymc_mee._graphs.tracing.rules import arithmetic, control, linalg, movement, opaque, scan
+from pymc_mee._graphs.tracing.rules import (
+    arithmetic,
+    control,
+    linalg,
+    movement,
+    opaque,
+    scan,
+    shapes,
+)
 
-__all__ = ["arithmetic", "control", "linalg", "movement", "opaque", "scan"]
+__all__ = ["arithmetic", "control", "linalg", "movement", "opaque", "scan", "shapes"]

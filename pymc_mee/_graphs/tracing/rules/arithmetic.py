@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 from pytensor import scalar as ps
 from pytensor.tensor.elemwise import CAReduce, Elemwise
-from pytensor.tensor.extra_ops import CumOp, SearchsortedOp
-from pytensor.tensor.math import Argmax
-from pytensor.tensor.sort import ArgSortOp, SortOp
 
+from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.tracing.interpreter import (
     Failure,
     Scope,
     UntraceableError,
-    lower,
     lower_despite_failure,
+    rule,
 )
-from pymc_mee._graphs.tracing.rules.movement import declared_shape
 from pymc_mee._graphs.tracing.rules.opaque import call_batched, lower_opaque
-from pymc_mee._graphs.tracing.rules.stable import origin, stable_form
+from pymc_mee._graphs.tracing.rules.scaled import origin
+from pymc_mee._graphs.tracing.rules.shapes import shape_of
+from pymc_mee._graphs.tracing.rules.stable import stable_form
 from pymc_mee._graphs.tracing.scalars import (
     Stepwise,
     apply_scalar_op,
@@ -42,8 +41,10 @@ from pymc_mee._graphs.tracing.symbolic import (
     total,
 )
 
+_SORT = op_classes("tensor.sort", "SortOp")
 
-@lower.register(Elemwise | ps.ScalarOp)
+
+@rule(Elemwise, ps.ScalarOp)
 def _elementwise(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     scalar_op = getattr(op, "scalar_op", op)
     if "complex" in node.outputs[0].type.dtype and find_tape(values) is not None:
@@ -62,7 +63,7 @@ def _elementwise(op: Any, node: Any, values: list[Value], scope: Scope) -> Seque
 def _fill(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     """Let `zeros_like` and its kin use the shape of a tensor that has no value."""
     if isinstance(op.scalar_op, ps.Second) and type(values[1]) is not Failure:
-        shape = declared_shape(node.inputs[0], scope)
+        shape = shape_of(node.inputs[0], scope)
         if isinstance(shape, np.ndarray):
             return [broadcast(values[1], np.broadcast_shapes(tuple(shape), values[1].shape))]
     return lower_despite_failure.dispatch(object)(op, node, values, scope)
@@ -83,20 +84,26 @@ def _sum_as_product(node: Any, scope: Scope) -> Value:
     return None
 
 
-@lower.register(CAReduce)
+@rule(CAReduce)
 def _reduce(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
-    dtype, symbolic = node.outputs[0].type.dtype, type(values[0]) is Symbolic
-    if symbolic and isinstance(op.scalar_op, ps.Add):
-        product = _sum_as_product(node, scope)
-        return [total(axes_last(values[0], op.axis)) if product is None else product]
-    value = cast(values[0], node.inputs[0].type.dtype, dtype)
+    source, dtype = node.inputs[0].type.dtype, node.outputs[0].type.dtype
+    value, symbolic = values[0], type(values[0]) is Symbolic
+    if not value.ndim:  # PyTensor lets a scalar have the axis −1
+        return [cast(value, source, dtype)]
+    if isinstance(op.scalar_op, ps.Add):
+        product = _sum_as_product(node, scope) if symbolic and "float" in source else None
+        if product is None:
+            product = total(axes_last(value, op.axis)) if symbolic else value.sum(axis=op.axis)
+        wide = source if "float" in source else "int64"
+        return [cast(product if type(product) is Symbolic else np.asarray(product), wide, dtype)]
+    value = cast(value, source, dtype)
     function: Any = scalar_function(op.scalar_op, dtype, symbolic=symbolic)
     if symbolic or not isinstance(function, np.ufunc):
         return [fold(function, axes_last(value, op.axis))]
     return [np.asarray(function.reduce(value, axis=op.axis), wide_dtype(dtype))]
 
 
-@lower.register(CumOp)
+@rule(*op_classes("tensor.extra_ops", "CumOp"))
 def _cumulate(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     function = np.add if op.mode == "add" else np.multiply
     result = accumulate(function, axes_last(values[0], op.axis))
@@ -107,7 +114,7 @@ def _along_rows(function: Any, rows: Any) -> list[Any]:
     return [function(rows, axis=-1)]
 
 
-@lower.register(Argmax)
+@rule(*op_classes("tensor.math", "Argmax"))
 def _argmax(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     if type(values[0]) is not Symbolic:
         return lower_opaque(op, node, values, scope)
@@ -115,18 +122,18 @@ def _argmax(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[V
     return call_batched(partial(_along_rows, np.argmax), [rows], [rows.shape[:-1]])
 
 
-@lower.register(SortOp | ArgSortOp)
+@rule(*_SORT, *op_classes("tensor.sort", "ArgSortOp"))
 def _sort(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     if type(values[0]) is not Symbolic:
         return lower_opaque(op, node, values, scope)
     axis = int(values[1]) if len(values) > 1 else op.axis
-    function = partial(np.sort if isinstance(op, SortOp) else np.argsort, kind=op.kind)
+    function = partial(np.sort if isinstance(op, _SORT) else np.argsort, kind=op.kind)
     rows = axes_last(values[0], axis)
     [result] = call_batched(partial(_along_rows, function), [rows], [rows.shape])
     return [move(lambda x: np.moveaxis(x, -1, axis), result)]
 
 
-@lower.register(SearchsortedOp)
+@rule(*op_classes("tensor.extra_ops", "SearchsortedOp"))
 def _searchsorted(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     grid, points, *sorter = values
     if find_tape(values) is None or find_tape(sorter) is not None:

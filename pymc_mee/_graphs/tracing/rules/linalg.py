@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 import scipy.linalg
 from numpy.lib.stride_tricks import sliding_window_view
-from pytensor.sparse import math as sparse_math
-from pytensor.tensor import linalg
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.fft import IRFFTOp, RFFTOp
 from pytensor.tensor.math import Dot
-from pytensor.tensor.signal.conv import Convolve1d, Convolve2d
 from scipy import sparse
 
-from pymc_mee._graphs.tracing.interpreter import Failure, Scope, lower, require_constant
+from pymc_mee._graphs.op_classes import op_classes
+from pymc_mee._graphs.tracing.interpreter import Failure, Scope, require_constant, rule
 from pymc_mee._graphs.tracing.rules.opaque import PointByPoint, call_batched, lower_opaque, perform
+from pymc_mee._graphs.tracing.scalars import in_range
 from pymc_mee._graphs.tracing.symbolic import (
     Symbolic,
     Value,
@@ -32,6 +30,10 @@ from pymc_mee._graphs.tracing.symbolic import (
 from pymc_mee._graphs.tracing.tape import check_size
 from pymc_mee._utils.typing import Array
 
+_DET, _EXPM, _CHOLESKY, _CHOLESKY_SOLVE = (
+    op_classes("tensor.linalg", name) for name in ("Det", "Expm", "Cholesky", "CholeskySolve")
+)
+
 
 def _dot(left: Value, right: Value) -> Value:
     """Multiply matrices or vectors."""
@@ -40,19 +42,19 @@ def _dot(left: Value, right: Value) -> Value:
     return product.reshape(left.shape[:-1] + right.shape[1:])
 
 
-@lower.register(Dot)
+@rule(Dot)
 def _dense_dot(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
-    return [_dot(*values)]
+    return [in_range(_dot(*values), node.outputs[0].type.dtype)]
 
 
-@lower.register(sparse_math.Dot | sparse_math.StructuredDot)
+@rule(*op_classes("sparse.math", "Dot", "StructuredDot"))
 def _sparse_dot(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     if find_tape(values) is None or not any(map(sparse.issparse, values)):
         return lower_opaque(op, node, values, scope)
     return [_dot(*values)]
 
 
-@lower.register(Convolve1d | Convolve2d)
+@rule(*op_classes("tensor.signal.conv", "Convolve1d", "Convolve2d"))
 def _convolve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     if find_tape(values) is None:
         return lower_opaque(op, node, values, scope)
@@ -68,7 +70,7 @@ def _convolve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence
     return [result.reshape(windows.shape[: kernel.ndim])]
 
 
-@lower.register(RFFTOp | IRFFTOp)
+@rule(*op_classes("tensor.fft", "RFFTOp", "IRFFTOp"))
 def _fourier(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     """Multiply by the matrix of the transform, which shows that it is linear."""
     signals, lengths = values
@@ -82,7 +84,7 @@ def _fourier(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[
     return [product.reshape((count, *basis.shape[1:]))]
 
 
-@lower.register(linalg.BlockDiagonal)
+@rule(*op_classes("tensor.linalg", "BlockDiagonal"))
 def _block_diagonal(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     bands = [
         [b if i == j else np.zeros((a.shape[0], b.shape[1])) for j, b in enumerate(values)]
@@ -102,7 +104,8 @@ class _Stacked:
         try:
             return [self.function(matrices)]
         except ValueError:
-            return PointByPoint(lambda matrix: [self.function(matrix)], [self.shape])(matrices)
+            name = self.function.__name__
+            return PointByPoint(lambda x: [self.function(x)], [self.shape], name)(matrices)
 
 
 def _matrix_function(function: Any, matrix: Value, shape: tuple[int, ...]) -> Value:
@@ -120,22 +123,22 @@ def _triangle(matrix: Value, *, lower: bool) -> Array:
     return mask if lower else mask.T
 
 
-@lower.register(linalg.MatrixInverse | linalg.Det | linalg.Expm | linalg.Cholesky)
+@rule(*op_classes("tensor.linalg", "MatrixInverse"), *_DET, *_EXPM, *_CHOLESKY)
 def _of_matrix(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     [matrix] = values
     if type(matrix) is not Symbolic:
         return lower_opaque(op, node, values, scope)
-    if isinstance(op, linalg.Det):
+    if isinstance(op, _DET):
         return [_matrix_function(np.linalg.det, matrix, ())]
-    if isinstance(op, linalg.Cholesky):
+    if isinstance(op, _CHOLESKY):
         axes = (0, 1) if op.lower else (1, 0)
         factor = _matrix_function(np.linalg.cholesky, matrix.transpose(axes), matrix.shape)
         return [factor.transpose(axes)]
-    function = scipy.linalg.expm if isinstance(op, linalg.Expm) else np.linalg.inv
+    function = scipy.linalg.expm if isinstance(op, _EXPM) else np.linalg.inv
     return [_matrix_function(function, matrix, matrix.shape)]
 
 
-@lower.register(linalg.Solve | linalg.SolveTriangular | linalg.CholeskySolve)
+@rule(*op_classes("tensor.linalg", "Solve", "SolveTriangular"), *_CHOLESKY_SOLVE)
 def _solve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     """Multiply by the inverse, which shows that the solution is linear in the right-hand side."""
     if find_tape(values) is None:
@@ -153,18 +156,18 @@ def _solve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Va
         distance = np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
         matrix = apply(np.where, distance <= (structure != "diagonal"), matrix, np.array(0.0))
     inverse = _inverse(matrix)
-    if isinstance(op, linalg.CholeskySolve):
+    if isinstance(op, _CHOLESKY_SOLVE):
         inverse = inverse if op.lower else inverse.transpose()
         return [_dot(inverse.transpose(), _dot(inverse, right))]
     return [_dot(inverse, right)]
 
 
-@lower.register(Blockwise)
+@rule(Blockwise)
 def _blockwise(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     depth = op.batch_ndim(node)
     batch = np.broadcast_shapes(*(value.shape[:depth] for value in values))
     if isinstance(op.core_op, Dot) and (batch or find_tape(values) is None):
-        return [_batched_matmul(*values)]
+        return [in_range(_batched_matmul(*values), node.outputs[0].type.dtype)]
     if 0 in batch:
         return lower_opaque(op, node, values, scope)
     types = [x.type.clone(shape=x.type.shape[depth:]) for x in node.inputs]

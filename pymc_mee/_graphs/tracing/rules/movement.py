@@ -1,4 +1,4 @@
-"""Rules for Ops that copy, index or measure tensors."""
+"""Rules for Ops that copy or index tensors."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,24 +6,22 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile.ops import DeepCopyOp, TypeCastingOp
-from pytensor.graph.rewriting.utils import rewrite_graph
-from pytensor.tensor import basic, extra_ops, subtensor
+from pytensor.tensor import basic, subtensor
 from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.reshape import JoinDims, SplitDims
-from pytensor.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
-from pytensor.xtensor.basic import TensorFromXTensor
+from pytensor.tensor.shape import Reshape, SpecifyShape
 from scipy import sparse
 
+from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.tracing.interpreter import (
     Failure,
     Scope,
     UntraceableError,
-    lower,
     lower_despite_failure,
     require_constant,
+    rule,
 )
-from pymc_mee._graphs.tracing.rules.opaque import infer_shapes, lower_opaque, perform
-from pymc_mee._graphs.tracing.scalars import Stepwise
+from pymc_mee._graphs.tracing.rules.opaque import lower_opaque, perform
+from pymc_mee._graphs.tracing.scalars import Stepwise, cast, in_range
 from pymc_mee._graphs.tracing.symbolic import (
     Symbolic,
     Value,
@@ -38,53 +36,21 @@ from pymc_mee._graphs.tracing.symbolic import (
 from pymc_mee._utils.typing import Array
 
 
-@lower.register(
-    TypeCastingOp
-    | DeepCopyOp
-    | basic.ScalarFromTensor
-    | basic.TensorFromScalar
-    | extra_ops.CpuContiguous
-    | SpecifyShape
-)
+@rule(TypeCastingOp, DeepCopyOp, basic.ScalarFromTensor, basic.TensorFromScalar, SpecifyShape)
+@rule(*op_classes("tensor.extra_ops", "CpuContiguous"))
 def _identity(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     return values[:1]
 
 
-@lower.register(Shape | Shape_i)
-def _shape(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
-    return [np.array(values[0].shape, np.int64)[getattr(op, "i", slice(None)), ...]]
-
-
-def declared_shape(tensor: Any, scope: Scope) -> Value:
-    """Find the shape of a tensor that has no value, such as a random one."""
-    if None not in tensor.type.shape:
-        return np.array(tensor.type.shape, np.int64)
-    if tensor.owner and isinstance(tensor.owner.op, TensorFromXTensor):
-        plain = rewrite_graph(tensor, include=("lower_xtensor",), clone=True)
-        if not isinstance(plain.owner and plain.owner.op, TensorFromXTensor):
-            return scope.compute([plain.shape])[0]
-        return Failure(scope[tensor].error)
-    shapes = tensor.owner and infer_shapes(tensor.owner, scope)
-    return shapes[tensor.index] if shapes else Failure(scope[tensor].error)
-
-
-@lower_despite_failure.register(Shape)
-def _shape_without_value(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
-    return [declared_shape(node.inputs[0], scope)]
-
-
-def shuffle(op: Any, value: Value) -> Value:
-    """Apply a DimShuffle."""
-    lengths = [1 if axis == "x" else value.shape[axis] for axis in op.new_order]
-    return move(lambda x: x.transpose([*op.shuffle, *op.drop]).reshape(lengths), value)
-
-
-@lower.register(DimShuffle)
+@rule(DimShuffle)
 def _dimshuffle(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
-    return [shuffle(op, values[0])]
+    lengths = [1 if axis == "x" else values[0].shape[axis] for axis in op.new_order]
+    return [move(lambda x: x.transpose([*op.shuffle, *op.drop]).reshape(lengths), values[0])]
 
 
-@lower.register(Reshape | JoinDims | SplitDims | basic.Split | basic.ExtractDiag | extra_ops.Repeat)
+@rule(Reshape, *op_classes("tensor.reshape", "JoinDims", "SplitDims"))
+@rule(*op_classes("tensor.basic", "Split", "ExtractDiag"))
+@rule(*op_classes("tensor.extra_ops", "Repeat"))
 def _rearrange(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     tensor, *settings = values
     require_constant(*settings)
@@ -94,29 +60,29 @@ def _rearrange(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequenc
     ]
 
 
-@lower.register(basic.Alloc)
+@rule(basic.Alloc)
 def _alloc(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     require_constant(*values[1:])
     return [broadcast(values[0], tuple(map(int, values[1:])))]
 
 
-@lower.register(basic.AllocEmpty)
+@rule(basic.AllocEmpty)
 def _alloc_empty(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     require_constant(*values)
     return [np.zeros(tuple(map(int, values)))]
 
 
-@lower.register(basic.MakeVector)
+@rule(basic.MakeVector)
 def _make_vector(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     return [stack(values)]
 
 
-@lower.register(basic.Join)
+@rule(basic.Join)
 def _join(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     return [concatenate(values, op.axis)]
 
 
-@lower.register(extra_ops.FillDiagonal)
+@rule(*op_classes("tensor.extra_ops", "FillDiagonal"))
 def _fill_diagonal(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     diagonal = np.zeros(values[0].shape, bool)
     np.fill_diagonal(diagonal, True)
@@ -174,7 +140,7 @@ def _index_by_parameters(tensor: Value, index: tuple[Any, ...]) -> Value:
     return result
 
 
-@lower.register(subtensor.Subtensor | subtensor.AdvancedSubtensor)
+@rule(subtensor.Subtensor, subtensor.AdvancedSubtensor)
 def _subtensor(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     index = _index(op, node, values, 1)
     if find_tape(index) is None:
@@ -202,19 +168,23 @@ def _assign(index: Any, tensor: Array, update: Array) -> Array:
     return result
 
 
-@lower.register(subtensor.IncSubtensor | subtensor.AdvancedIncSubtensor)
+@rule(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor)
 def _inc_subtensor(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     tensor, update = values[:2]
     index = _index(op, node, values, 2)
+    dtype, source = (x.type.dtype for x in node.inputs[:2])
     if find_tape(values) is None or find_tape(index) is not None:
-        return lower_opaque(op, node, values, scope)
+        return [in_range(lower_opaque(op, node, values, scope)[0], dtype)]
     if op.set_instead_of_inc:
-        return [move(partial(_assign, index), tensor, update)]
+        return [move(partial(_assign, index), tensor, cast(update, source, dtype))]
     if getattr(op, "ignore_duplicates", True):
-        return [move(partial(_assign, index), tensor, apply(np.add, tensor[index], update))]
+        added = cast(apply(np.add, tensor[index], update), "float64", dtype)
+        return [move(partial(_assign, index), tensor, added)]
+    if "float" in source and "float" not in dtype:  # each repeated index rounds in its turn
+        return lower_opaque(op, node, values, scope)
     targets = np.arange(tensor.size).reshape(tensor.shape)[index]
     count = targets.size
     entries = (np.ones(count), (targets.ravel(), np.arange(count)))
     scatter = sparse.csr_array(entries, shape=(tensor.size, count))
     added = matvec(scatter, broadcast(update, targets.shape).reshape(-1))
-    return [apply(np.add, tensor, added.reshape(tensor.shape))]
+    return [in_range(apply(np.add, tensor, added.reshape(tensor.shape)), dtype)]

@@ -1,7 +1,9 @@
 """Ops without a rule of their own, called as black boxes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,16 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
-from pytensor.tensor.exceptions import ShapeError
-from pytensor.tensor.extra_ops import Unique
 
-from pymc_mee._graphs.tracing.interpreter import Scope, UntraceableError, lower, require_constant
+from pymc_mee._graphs.op_classes import op_classes
+from pymc_mee._graphs.tracing.interpreter import (
+    Failure,
+    Scope,
+    UntraceableError,
+    require_constant,
+    rule,
+)
+from pymc_mee._graphs.tracing.rules.trials import TRIAL_RANGES, infer_shapes, rehearse
 from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, constants_of, find_tape
 from pymc_mee._graphs.tracing.tape import CONSTANT, Call
@@ -21,6 +29,22 @@ from pymc_mee._utils.typing import Array
 
 type Shapes = Sequence[tuple[int, ...]]
 _POINT_ERRORS = (ArithmeticError, ValueError, IndexError)
+_SHAPED_BY_VALUES = op_classes("tensor.basic", "Nonzero") + op_classes("tensor.extra_ops", "Unique")
+_RAISING = ContextVar("raising", default=False)
+
+
+class OpError(Exception):
+    """An Op raised at some point. Its own exception is the cause."""
+
+
+@contextmanager
+def raising() -> Iterator[None]:
+    """Let a point at which an Op raises give an `OpError`, and not NaN."""
+    token = _RAISING.set(True)
+    try:
+        yield
+    finally:
+        _RAISING.reset(token)
 
 
 @dataclass
@@ -62,13 +86,16 @@ class PointByPoint:
 
     function: Callable[..., Sequence[Array]]
     shapes: Shapes
+    name: str
 
     def __call__(self, *tensors: Array) -> list[Array]:
         results = [np.full((len(tensors[0]), *shape), np.nan) for shape in self.shapes]
         for point in range(len(tensors[0])):
             try:
                 values = self.function(*(tensor[point, ...] for tensor in tensors))
-            except _POINT_ERRORS:
+            except _POINT_ERRORS as error:
+                if _RAISING.get():
+                    raise OpError(f"{self.name} raised {error!r}") from error
                 continue
             for result, value in zip(results, values, strict=True):
                 if np.shape(value) != result.shape[1:]:
@@ -80,17 +107,17 @@ class PointByPoint:
         return results
 
 
-def probe_shapes(function: Callable[..., Sequence[Array]], inputs: Shapes) -> Shapes:
+def probe_shapes(function: Callable[..., Sequence[Array]], inputs: Shapes, name: str) -> Shapes:
     """Find the shapes of a function's results by trying it."""
     rng = np.random.default_rng(0)
-    for low, high in [(0.25, 0.75), (1, 2), (-1, 1), (10, 100)]:
+    for low, high in TRIAL_RANGES:
         try:
             return [np.shape(x) for x in function(*(rng.uniform(low, high, s) for s in inputs))]
         except _POINT_ERRORS as error:
             cause = error
     raise ModelError(
-        f"The shape of a result is unknown, and trial values failed ({cause}). Give the Op that "
-        "computes it a static output shape or an `infer_shape` method."
+        f"{name} raised {cause!r} at each of the trial values that were to show its shape. If "
+        "those are out of its range, give the Op a static output shape or an `infer_shape` method."
     ) from cause
 
 
@@ -123,30 +150,13 @@ class _Performer:
         return perform(self.node, values)
 
 
-def _lengths(tensor: Any) -> tuple[Any, ...]:
-    return tuple(
-        tensor.shape[axis] if length is None else pt.constant(length, dtype="int64")
-        for axis, length in enumerate(tensor.type.shape)
-    )
-
-
-def infer_shapes(node: Any, scope: Scope) -> list[Value] | None:
-    """Return the outputs' shapes as the Op declares them, or None if it does not."""
-    shapes = [_lengths(x) if isinstance(x.type, pt.TensorType) else None for x in node.inputs]
-    try:
-        declared = node.op.infer_shape(node, shapes)
-    except (AttributeError, NotImplementedError, ShapeError, TypeError):
-        return None
-    return scope.compute([pt.as_tensor(list(shape or ()), dtype="int64") for shape in declared])
-
-
-@lower.register(Op)
+@rule(Op)
 def lower_opaque(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     """Compute a node now if its inputs are constant, else record it as a call."""
     if find_tape(values) is None:
         return perform(node, values)
     real = all(type(y.type) is pt.TensorType and "complex" not in y.dtype for y in node.outputs)
-    if not real or isinstance(op, pt.basic.Nonzero | Unique):
+    if not real or isinstance(op, _SHAPED_BY_VALUES):
         raise UntraceableError
     detached = Apply(op, [x.type() for x in node.inputs], [y.type() for y in node.outputs])
     constants = {i: value for i, value in enumerate(values) if type(value) is not Symbolic}
@@ -155,9 +165,11 @@ def lower_opaque(op: Any, node: Any, values: list[Value], scope: Scope) -> Seque
     shapes: Shapes = [output.type.shape for output in node.outputs]
     if any(None in shape for shape in shapes):
         declared = infer_shapes(detached, Scope(zip(detached.inputs, values, strict=True)))
-        if declared is None:
-            shapes = probe_shapes(function, [value.shape for value in symbolic])
-        else:
+        if declared is not None:
             require_constant(*declared)
             shapes = [tuple(shape.tolist()) for shape in declared]
-    return call_batched(PointByPoint(function, shapes), symbolic, shapes)
+        elif type((trials := rehearse(node.outputs, scope))[0]) is not Failure:
+            shapes = [trial.shape for trial in trials]
+        else:
+            shapes = probe_shapes(function, [value.shape for value in symbolic], str(op))
+    return call_batched(PointByPoint(function, shapes, str(op)), symbolic, shapes)

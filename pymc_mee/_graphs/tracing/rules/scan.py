@@ -11,9 +11,10 @@ from pymc_mee._graphs.tracing.interpreter import (
     Scope,
     UntraceableError,
     checked,
-    lower,
     require_constant,
+    rule,
 )
+from pymc_mee._graphs.tracing.rules.control import waive
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, stack
 from pymc_mee._graphs.tracing.tape import check_size
 
@@ -50,7 +51,7 @@ def _tapped(buffers: list[Any], leads: list[int], taps: Sequence[Any]) -> list[t
     return [(rows, lead + tap) for rows, lead, own in triples for tap in own]
 
 
-@lower.register(Scan)
+@rule(Scan)
 def _unroll(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     require_constant(values[0])
     info, n_steps, remaining = op.info, int(values[0]), iter(values[1:])
@@ -72,8 +73,11 @@ def _unroll(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[V
     results: list[Value] = []
     for step in range(n_steps):
         state = [x[step, ...] for x in sequences] + [rows[step + at] for rows, at in reads]
+        checks = stopped.tape.checks if type(stopped) is Symbolic else []
+        earlier = len(checks)
         previous, results = results, advance(state + carried)
         if type(stopped) is Symbolic:
+            waive(checks[earlier:], stopped)
             results = [
                 apply(np.where, stopped, *pair) for pair in zip(previous, results, strict=True)
             ]

@@ -1,114 +1,92 @@
 """Forms of logarithms and ratios of exponentials that neither overflow nor cancel.
 
+So log(1 − exp(−exp(z) t)) stays z + log t far out in a tail of z, where the plain form underflows.
 Each function returns None where the expression is not of its form.
 """
 
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 from pytensor import scalar as ps
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Sum
-from pytensor.tensor.special import Softmax
 from scipy import special
 
 from pymc_mee._graphs.tracing.interpreter import Scope
-from pymc_mee._graphs.tracing.rules.movement import shuffle
+from pymc_mee._graphs.tracing.rules.scaled import (
+    MAX_DEPTH,
+    ONE,
+    has_exponential,
+    is_one,
+    lifted_argument,
+    origin,
+    real,
+    scaled,
+)
 from pymc_mee._graphs.tracing.scalars import log1mexp
-from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, axes_last, fold, move
-
-MAX_DEPTH = 6
-
-
-def origin(variable: Any, scope: Scope) -> tuple[Any, list[Any]]:
-    """Return the Op, or its scalar Op, that computed a variable here, and its inputs."""
-    node = variable.owner
-    if node is None or variable in scope.given:
-        return None, []
-    return node.op.scalar_op if isinstance(node.op, Elemwise) else node.op, node.inputs
+from pymc_mee._graphs.tracing.symbolic import (
+    Value,
+    apply,
+    broadcast,
+)
 
 
-def _real(variable: Any, scope: Scope) -> Value:
-    value = scope[variable]
-    return value if type(value) is Symbolic else np.asarray(value, float)
-
-
-def _is_one(variable: Any, scope: Scope) -> bool:
-    value = scope[variable]
-    return type(value) is not Symbolic and value.size == 1 and value.item() == 1
-
-
-def _log_of(variable: Any, scope: Scope, depth: int = 0) -> Value:
-    """Return the logarithm of an exponential, or of sums and ratios of them and constants."""
-    op, inputs = origin(variable, scope)
-    if isinstance(op, ps.Exp):
-        return _real(inputs[0], scope)
-    if isinstance(op, ps.math.Sigmoid):
-        return apply(special.log_expit, _real(inputs[0], scope))
-    if isinstance(op, ps.math.Erfc):
-        tail = apply(special.log_ndtr, apply(np.multiply, scope[inputs[0]], -np.sqrt(2)))
-        return apply(np.add, tail, np.log(2))
-    if isinstance(op, Softmax):
-        logits = scope[inputs[0]]
-        lengths = list(logits.shape)
-        for axis in range(logits.ndim) if op.axis is None else np.atleast_1d(op.axis):
-            lengths[axis] = 1
-        log_total = fold(np.logaddexp, axes_last(logits, op.axis))
-        return apply(np.subtract, logits, move(lambda x: x.reshape(lengths), log_total))
-    if depth == MAX_DEPTH or not isinstance(op, ps.Add | ps.TrueDiv | Sum | DimShuffle):
+def _log_of_positive(variable: Any, scope: Scope) -> Value:
+    """Return the logarithm of an expression of exponentials that is surely positive."""
+    if not has_exponential(variable, scope):
         return None
-    logs = [_log_of(term, scope, depth + 1) for term in inputs]
-    if all(log is None for log in logs):
-        return None
-    for place, term in enumerate(inputs):
-        if logs[place] is None:
-            if type(scope[term]) is Symbolic or (scope[term] < 0).any():
-                return None
-            logs[place] = np.log(scope[term], dtype=float)
-    if isinstance(op, ps.TrueDiv):
-        return apply(np.subtract, *logs)
-    if isinstance(op, DimShuffle):
-        return shuffle(op, logs[0])
-    if isinstance(op, Sum):
-        return fold(np.logaddexp, axes_last(logs[0], op.axis)) if logs[0].size else None
-    return reduce(partial(apply, np.logaddexp), logs)
+    factor, exponent = scaled(variable, scope)
+    return exponent if factor is ONE else None
+
+
+def _log1mexp(inputs: list[Any], scope: Scope) -> Value:
+    x, rest = lifted_argument(inputs[0], scope, 0)
+    return apply(np.add, apply(log1mexp, x), rest)
 
 
 def _log_of_complement(variable: Any, scope: Scope) -> Value:
     op, inputs = origin(variable, scope)
-    if isinstance(op, ps.math.Sigmoid):
-        return apply(special.log_expit, apply(np.negative, _real(inputs[0], scope)))
-    log = _log_of(variable, scope)
+    if isinstance(op, ps.Exp):
+        return _log1mexp(inputs, scope)
+    if isinstance(op, ps.Sigmoid):
+        return apply(special.log_expit, apply(np.negative, real(inputs[0], scope)))
+    log = _log_of_positive(variable, scope)
     return None if log is None else apply(log1mexp, log)
 
 
 def _log(inputs: list[Any], scope: Scope) -> Value:
-    if (log := _log_of(inputs[0], scope)) is not None:
-        return log
     op, terms = origin(inputs[0], scope)
-    if isinstance(op, ps.Sub) and _is_one(terms[0], scope):
+    if isinstance(op, ps.Sub) and is_one(terms[0], scope):
         return _log_of_complement(terms[1], scope)
     if isinstance(op, ps.Add) and len(terms) == 2:
         for one, other in (terms, terms[::-1]):
-            if _is_one(one, scope):
-                return apply(np.log1p, _real(other, scope))
-    return None
+            if is_one(one, scope):
+                log = _log1p([other], scope)
+                return apply(np.log1p, real(other, scope)) if log is None else log
+    if not has_exponential(inputs[0], scope):
+        return None
+    factor, exponent = scaled(inputs[0], scope)
+    return apply(np.add, apply(np.log, factor), exponent)
+
+
+def _log_to_base(base: float, inputs: list[Any], scope: Scope) -> Value:
+    log = _log(inputs, scope)
+    return None if log is None else apply(np.divide, log, np.log(base))
 
 
 def _log1p(inputs: list[Any], scope: Scope) -> Value:
     op, terms = origin(inputs[0], scope)
     if isinstance(op, ps.Neg):
         return _log_of_complement(terms[0], scope)
-    log = _log_of(inputs[0], scope)
+    log = _log_of_positive(inputs[0], scope)
     return None if log is None else apply(np.logaddexp, np.array(0.0), log)
 
 
 def _difference(inputs: list[Any], scope: Scope) -> Value:
     for one, other in (inputs, inputs[::-1]):
         op, arguments = origin(other, scope)
-        if isinstance(op, ps.Exp | ps.math.Sigmoid) and _is_one(one, scope):
-            x = _real(arguments[0], scope)
+        if isinstance(op, ps.Exp | ps.Sigmoid) and is_one(one, scope):
+            x = real(arguments[0], scope)
             if isinstance(op, ps.Exp):
                 excess = apply(np.expm1, x)
             else:
@@ -128,14 +106,24 @@ def _ratio(inputs: list[Any], scope: Scope) -> Value:
     factors = _factors(inputs[0], scope)
     for place, factor in enumerate(factors):
         op, arguments = origin(factor, scope)
-        if isinstance(op, ps.Exp) and (below := _log_of(inputs[1], scope)) is not None:
+        if isinstance(op, ps.Exp):
+            if (below := _log_of_positive(inputs[1], scope)) is None:
+                return None
             ratio = apply(np.exp, apply(np.subtract, scope[arguments[0]], below))
             others = [scope[other] for other in factors[:place] + factors[place + 1 :]]
             return reduce(partial(apply, np.multiply), others, ratio)
     return None
 
 
-_FORMS = {ps.Log: _log, ps.Log1p: _log1p, ps.Sub: _difference, ps.TrueDiv: _ratio}
+_FORMS: dict[type, Callable[[list[Any], Scope], Value]] = {
+    ps.Log: _log,
+    ps.Log2: partial(_log_to_base, 2.0),
+    ps.Log10: partial(_log_to_base, 10.0),
+    ps.Log1p: _log1p,
+    ps.Log1mexp: _log1mexp,
+    ps.Sub: _difference,
+    ps.TrueDiv: _ratio,
+}
 
 
 def stable_form(op: Any, node: Any, scope: Scope) -> Value:
@@ -143,4 +131,7 @@ def stable_form(op: Any, node: Any, scope: Scope) -> Value:
     form = _FORMS.get(type(op))
     if form is None or "float" not in node.outputs[0].type.dtype:
         return None
-    return form(node.inputs, scope)
+    if (value := form(node.inputs, scope)) is None:
+        return None
+    shape = np.broadcast_shapes(*(scope[x].shape for x in node.inputs))
+    return value if value.shape == shape else broadcast(value, shape)
