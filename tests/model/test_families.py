@@ -74,6 +74,10 @@ NUMERICAL = [
     (pm.Triangular.dist(0, 4, 1), stats.triang(0.25, 0, 4)),
     (pm.Truncated.dist(pm.Exponential.dist(1), lower=1, upper=3), stats.truncexpon(2, 1)),
     (pm.CustomDist.dist(dist=lambda size: 5 + pm.Exponential.dist(1, size=size)), stats.expon(5)),
+    (
+        pm.CustomDist.dist(dist=lambda size: 5 + pm.Gamma.dist(2, 1, size=size)),
+        stats.gamma(2, 5),
+    ),
     (pm.Geometric.dist(0.2), stats.geom(0.2)),
     (pm.NegativeBinomial.dist(n=3, p=0.4), stats.nbinom(3, 0.4)),
     (pm.BetaBinomial.dist(alpha=2, beta=3, n=6), stats.betabinom(6, 2, 3)),

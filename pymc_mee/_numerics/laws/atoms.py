@@ -17,6 +17,7 @@ from pymc_mee._utils.typing import Array
 
 _CELLS = 4096  # of a two-point Gauss rule, which errs by 1e-8 on a kink
 _JUMP = 1e-3  # of the logp over the last few floats, more than any density's slope gives
+_LEVEL = 1e-4  # the power of a density that is level at its end; any other changes there by itself
 _MISSING = 1e-12  # the least missing mass that is not rounding
 _EXPLAINED = 0.01  # the share of the missing mass that atoms may leave unexplained
 
@@ -38,7 +39,8 @@ def with_atoms(
     nodes = (np.arange(_CELLS)[:, None] + 0.5 + np.array([-1, 1]) / np.sqrt(12)) / _CELLS
     inside = np.exp(line(nodes.reshape(-1, 1))[1]).mean()
     masses, missing = np.where(possible, np.exp(at_ends), 0.0), 1 - inside
-    atoms = possible & (np.isin(ends, censored) | ~(np.abs(at_ends - logp(line.inner)) < _JUMP))
+    jumps = (np.abs(at_ends - logp(line.inner)) > _JUMP) & (np.abs(line.powers) < _LEVEL)
+    atoms = possible & (jumps | np.isin(ends, censored))
     for more in product([False, True], repeat=2):
         unexplained = abs(missing - masses[atoms | more].sum())
         if missing > _MISSING and unexplained < _EXPLAINED * missing:

@@ -68,7 +68,8 @@ class LineMap(CubeMap):
     """A density on (`lower`, `upper`), whose bulk holds the values `typical`.
 
     `mass` is its integral by a coarse rule, which shows whether the cube map has found all of it.
-    `inner` holds the values nearest to the ends that it gives.
+    `inner` holds the values nearest to the ends that it gives, and `powers` the power of the
+    distance that the density follows there.
     """
 
     @np.errstate(all="ignore")
@@ -94,7 +95,7 @@ class LineMap(CubeMap):
 
         self.size, self.log_volume = 1, 0.0
         self.levels, self.entries = np.zeros(1, dtype=int), np.zeros(1, dtype=int)
-        self.open_ends = (np.isinf(ends) | (self._logged & (self._powers > _STEEP)))[None]
+        self.open_ends = (np.isinf(ends) | (self._logged & (self.powers > _STEEP)))[None]
         self._masses = np.exp(self((np.arange(_CELLS)[:, None] + 0.5) / _CELLS)[1]) / _CELLS
         self.mass = float(self._masses.sum())
         bulk = np.ptp(self(self.from_uniform(np.array([[0.005], [0.995]])))[0])
@@ -105,14 +106,14 @@ class LineMap(CubeMap):
         finite = np.isfinite(self._ends)
         steps = [1, -1] * np.maximum(256 * np.spacing(np.abs(self._ends)), 1e-100 * spread)
         self.inner = np.where(finite, self._ends + steps, self._ends)
-        self._powers = np.zeros(2)
+        self.powers = np.zeros(2)
         for end in np.flatnonzero(finite):
             points = self._ends[end] + steps[end] * np.array([1.0, 1024.0])
             rise = np.diff(self._log_density(points))
             (power,) = rise / np.diff(np.log(np.abs(points - self._ends[end])))
-            self._powers[end] = power if np.isfinite(power) else 2 * _STEEP
-        whole = np.abs(self._powers - np.round(self._powers)) < 1e-4
-        self._logged = ~whole | (self._powers < -0.5) | (self._powers > _STEEP)
+            self.powers[end] = power if np.isfinite(power) else 2 * _STEEP
+        whole = np.abs(self.powers - np.round(self.powers)) < 1e-4
+        self._logged = ~whole | (self.powers < -0.5) | (self.powers > _STEEP)
 
     def _link(self, x: Array) -> Array:
         if not self._logged.any():
@@ -141,7 +142,7 @@ class LineMap(CubeMap):
             # Floats cannot come arbitrarily near an end, so the power law makes up the difference.
             log_gap = np.log(np.abs(x - self._ends[end]))
             rounded = log_gap < np.log(np.abs(self.inner[end] - self._ends[end])) + 14.0
-            log_density += np.where(rounded, self._powers[end] * (log_gaps[end] - log_gap), 0.0)
+            log_density += np.where(rounded, self.powers[end] * (log_gaps[end] - log_gap), 0.0)
         return x, np.where(np.isnan(log_density), -np.inf, log_density)
 
     @np.errstate(all="ignore")

@@ -13,6 +13,7 @@ from pymc_mee._graphs.tracing import design, evaluate, split_curve, trace
 from pymc_mee._graphs.tracing.coupling import Coupling
 from pymc_mee._numerics.laws import Normal, join_priors, uniform_prior
 from pymc_mee._numerics.laws.prior import Prior, law_prior
+from pymc_mee._utils import matrices
 from pymc_mee._utils.errors import ModelError
 
 RNG = np.random.default_rng(0)
@@ -218,8 +219,8 @@ def random_curve(v, rng):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_curves_split_without_falling_back(seed, monkeypatch):
     monkeypatch.setattr(design, "DENSE_TANGENTS_PER_STEP", 0 if seed % 4 else 10**6)
-    monkeypatch.setattr(design, "SMALL", 1 if seed % 2 else 10**6)
-    monkeypatch.setattr(design, "MAX_DENSITY", 0.6)
+    monkeypatch.setattr(matrices, "_SMALL_MATRIX", 1 if seed % 2 else 10**6)
+    monkeypatch.setattr(matrices, "_MAX_DENSITY", 0.6)
     v = pt.vector("v", shape=(12,))
     traced = trace([random_curve(v, np.random.default_rng(seed))], [v])
     curve = split(lambda v: random_curve(v, np.random.default_rng(seed)), 12)
