@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.distributions.distribution import Distribution
 from pymc.distributions.shape_utils import convert_dims, convert_shape, convert_size
 from pytensor.graph.basic import Variable
@@ -18,6 +19,7 @@ from pymc_mee._distributions.balance_inputs import (
     fit_mean,
     is_auto,
     laid_out,
+    paired,
     read_observed,
 )
 from pymc_mee._distributions.balance_ops import AutoBalanceRV, IntervalBalanceRV, LawBalanceRV
@@ -25,7 +27,7 @@ from pymc_mee._graphs.noise_bounds import bounds_of
 from pymc_mee._graphs.traversal import has_named_dims, is_distribution
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.user_data import in_order, labels_of
+from pymc_mee._utils.user_data import in_memory, in_order, labels_of
 
 type Noise = tuple[Variable, Variable] | Variable | Literal["auto"]
 
@@ -52,9 +54,12 @@ class Balance(Distribution):
         - a tuple ``(lower, upper)``: uniform noise, or an inequality if one end is infinite;
         - a distribution from ``.dist()``, such as ``pm.Normal.dist(0, 0.1)``;
         - ``"auto"``: a half-width chosen from the data.
+
+        Labelled half-widths and bounds pair by label with `observed`, or with the coords. PyMC
+        drops the labels of a distribution's parameters, which so pair by position.
     observed : array_like
-        The data, paired with `mu` by position. NaN is missing: it adds no balance, and still gets
-        a prediction.
+        The data, paired with a tensor `mu` by position. NaN, a null or a masked entry is missing:
+        it adds no balance, and still gets a prediction.
     dims : str or tuple of str, optional
         The model's dimensions that the data lie along.
 
@@ -75,19 +80,21 @@ class Balance(Distribution):
         dims = convert_dims(dims)
         if dims is None and has_named_dims(mu):
             dims = max((x.dims for x in (observed, mu) if has_named_dims(x)), key=len)
-        mu, observed = laid_out(mu, dims, f"The mean of '{name}'"), in_order(observed, dims)
+        observed = in_order(in_memory(observed), dims)
         data, values = read_observed(name, observed, dims)
         check_dims(name, observed, values.shape, dims, model)
-        if labels := labels_of(observed):
-            data.tag.labels = labels  # for messages to name the rows by
-        axes = Axes({name: dims or ()}, model.coords, {name: labels})
-        label = partial(axes.label, name, values.shape)
-        check_values(name, values, label)
+        if labels := [None if x is None else x.copy(deep=True) for x in labels_of(observed)]:
+            data.tag.labels = labels  # to name the rows by, and to pair other data with them
+        order: Any = observed.dims if isinstance(observed, xr.DataArray) and not dims else dims
+        axes = Axes({name: order or ()}, model.coords if dims else {}, {name: labels})
+        check_values(name, values, partial(axes.label, name, values.shape))
 
+        mu = paired(mu, name, axes, values.shape, f"The means of '{name}'").values
+        mu = laid_out(mu, dims, f"The mean of '{name}'")
         mu, shape = fit_mean(name, mu, data, values.shape)
         if dims is not None:
             shape = tuple(model.dim_lengths[dim] for dim in dims)
-        noise = checked_noise(name, noise, observed, values, dims, label)
+        noise = checked_noise(name, noise, values, axes)
         return super().__new__(cls, name, mu, noise=noise, observed=data, dims=dims, shape=shape)
 
     @classmethod

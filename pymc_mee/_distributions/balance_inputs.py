@@ -1,23 +1,24 @@
 """Reading and checking the arguments of a `Balance`."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
 from pymc_mee._distributions.closed_forms import closed_form, flatten
 from pymc_mee._distributions.missing import fill_noise
 from pymc_mee._distributions.noise import bounds_law
-from pymc_mee._graphs.noise_bounds import bounds_of
+from pymc_mee._graphs.noise_bounds import align_noise, bounds_of
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import has_named_dims, is_distribution, random_sources
-from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.axes import Axes, Shape
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import Aligned, places_of
 from pymc_mee._utils.typing import Array, Label
 from pymc_mee._utils.user_data import as_tensor, check_aligned, in_order, labels_of, refuse_infinite
 
@@ -78,7 +79,19 @@ def check_dims(name: str, observed: Any, shape: Shape, dims: Any, model: pm.Mode
         coords = [pd.Index(model.coords[dim] or (), tupleize_cols=False) for dim in dims]
         # Coords that only count the positions say nothing about the data's own labels.
         named = [None if x.equals(pd.RangeIndex(len(x))) else x for x in coords]
+        if places_of(observed, named, dims) != list(range(len(dims))):
+            raise ModelError(
+                f"The labels of the observations of '{name}' lie along other axes than its dims "
+                f"{dims} say. Transpose the data, or reorder `dims`."
+            )
         check_aligned(labels, named, f"The observations of '{name}'", "the model's coords")
+
+
+def paired(value: Any, name: str, axes: Axes, shape: Shape, what: str) -> Aligned:
+    """Put data or a tensor with named dims in the order of the observations."""
+    if has_named_dims(value):
+        return Aligned(_positional(value, axes.dims[name], what))
+    return axes.align(value, name, shape, what)
 
 
 def fit_mean(name: str, mu: Any, data: Any, shape: Shape) -> tuple[Any, tuple[Any, ...]]:
@@ -101,11 +114,9 @@ def fit_mean(name: str, mu: Any, data: Any, shape: Shape) -> tuple[Any, tuple[An
     return mu, tuple(lengths)
 
 
-def checked_noise(
-    name: str, noise: Any, observed: Any, values: Array, dims: Any, label: Label
-) -> Any:
+def checked_noise(name: str, noise: Any, values: Array, axes: Axes) -> Any:
     """Return the noise in a form that `Balance.dist` takes, having checked its present values."""
-    subject = f"The noise of '{name}'"
+    subject, label = f"The noise of '{name}'", partial(axes.label, name, values.shape)
     if is_auto(noise):
         return noise
     if is_distribution(noise):
@@ -119,20 +130,13 @@ def checked_noise(
         if not random_sources(noise.owner.inputs):
             closed_form(noise, values.shape, evaluate, subject, label)
         return noise
+    what = f"The noise bounds of '{name}'"
+    noise = align_noise(noise, lambda part: paired(part, name, axes, values.shape, what), subject)
     if isinstance(noise, list) and any(map(is_distribution, noise)):
         raise ModelError(
             f"{subject} lists distributions. Give one `.dist()` with a vector of parameters, or "
             "one Balance for each kind of noise."
         )
-
-    order = observed.dims if isinstance(observed, xr.DataArray) else dims
-
-    def aligned(part: Any) -> Any:
-        part, what = _positional(part, order, subject), f"The noise bounds of '{name}'"
-        check_aligned(labels_of(part), labels_of(observed), what, "its observations")
-        return part
-
-    noise = tuple(map(aligned, noise)) if isinstance(noise, tuple) else aligned(noise)
     bounds = bounds_of(noise, subject)
     _check_known(bounds, noise, subject)
     missing = np.isnan(values)

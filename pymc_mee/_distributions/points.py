@@ -3,8 +3,10 @@
 from typing import Any, ClassVar
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pymc.blocking import RaveledVars
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import Distribution, SymbolicRandomVariable
@@ -21,8 +23,9 @@ from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import align
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import as_floats
+from pymc_mee._utils.user_data import Labels, as_floats, in_memory, labels_of
 
 
 class PointsRV(SymbolicRandomVariable):
@@ -83,6 +86,7 @@ class Points(Distribution):
         The support, along the last axis and in any order. Other axes give each entry its own.
     p : tensor_like of float, optional
         The weight of each point, along the last axis. They are normalised, and equal by default.
+        Labels pair with those of `points`, or with the points themselves.
 
     Examples
     --------
@@ -118,8 +122,16 @@ class Points(Distribution):
 
 
 def _parameters(points: Any, p: Any, subject: str) -> tuple[TensorVariable, TensorVariable]:
+    points, p = in_memory(points), in_memory(p)
+    if labels := labels_of(points):
+        dims = points.dims if isinstance(points, xr.DataArray) else ()
+        p = align(p, labels, f"The weights of {subject}", "its points", dims).values
+    elif not isinstance(points, Variable) and (labels := labels_of(p)):
+        p = _by_point(p, labels, as_floats(points, f"The points of {subject}"), subject)
     points, p = (
-        x if x is None or isinstance(x, Variable) else as_floats(x, f"The {what} of {subject}")
+        x
+        if x is None or isinstance(x, Variable)
+        else as_floats(x, f"The {what} of {subject}").copy()
         for x, what in ((points, "points"), (p, "weights"))
     )
     if p is None:
@@ -127,6 +139,15 @@ def _parameters(points: Any, p: Any, subject: str) -> tuple[TensorVariable, Tens
     if not any(isinstance(x, Variable) for x in (points, p)):
         check_points(points, p, subject)
     return pt.as_tensor(points).astype("floatX"), pt.as_tensor(p).astype("floatX")
+
+
+def _by_point(p: Any, labels: Labels, points: Array, subject: str) -> Any:
+    """Order weights that are labelled by the points themselves, as `value_counts` gives them."""
+    own = labels[-1]
+    if points.ndim != 1 or own is None or len(own) != len(points) or not own.isin(points).all():
+        return p
+    reference = [*labels[:-1], pd.Index(points, name=own.name)]
+    return align(p, reference, f"The weights of {subject}", "its points").values
 
 
 def choices_of(rv: Variable, shape: tuple[int, ...]) -> list[Array]:

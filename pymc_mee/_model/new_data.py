@@ -5,16 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import xarray as xr
 from scipy import sparse
 
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description, Scales
+from pymc_mee._model.new_labels import NewLabels, estimated_along
 from pymc_mee._model.support import Givens
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.user_data import as_floats, check_aligned, in_order, labels_of
+from pymc_mee._utils.user_data import as_floats
 
 
 def with_data(
@@ -29,8 +28,14 @@ def with_data(
     observed variable takes the shape of its mean, and keeps its own where the mean is broadcast.
     """
     overrides: Givens = dict(description.overrides)
-    coords = _read_coords(description, data, coords or {})
-    lengths = {dim: len(values) for dim, values in coords.items()}
+    _check_names(description, data)
+    labels = NewLabels(description, list(data), coords or {})
+    dim: Any
+    for dim, given in labels.coords.items():
+        if (own := description.axes.coords.get(dim)) is not None and tuple(own) != given:
+            _check_resizable(description, dim)
+    data = {name: labels.pair(name, given) for name, given in data.items()}
+    lengths = {dim: len(values) for dim, values in labels.coords.items()}
     for name, given in data.items():
         values = _read_values(description, name, given)
         overrides[description.data[name]] = values
@@ -50,7 +55,7 @@ def with_data(
             new_coords[dim] = None
             overrides[description.dim_lengths[dim]] = np.array(length)
             _check_all_given(description, dim, data)
-    new_coords |= coords
+    new_coords |= labels.coords
     changed = replace(
         description, axes=Axes(description.axes.dims, new_coords), overrides=overrides
     )
@@ -69,43 +74,13 @@ def with_data(
     return replace(changed, observations=observations)
 
 
-def _read_coords(
-    description: Description, data: Mapping[str, Any], coords: Mapping[str, Any]
-) -> dict[str, tuple[Any, ...]]:
-    """Return the coords given and those that the data carry, having checked that they line up."""
-    axes = description.axes
-    estimated = {dim for name in description.free for dim in axes.dims.get(name, ()) if dim}
-    found = {}
-    dim: Any
-    for dim, values in coords.items():
-        if isinstance(values, str) or not np.iterable(values):
-            raise ModelError(f"The coords of '{dim}' must be a list of labels, not {values!r}.")
-        found[dim] = tuple(values.to_index() if isinstance(values, xr.DataArray) else values)
-    for dim in estimated & set(found):
-        if (own := axes.coords.get(dim)) is not None and tuple(own) != found[dim]:
-            _check_resizable(description, dim)
-
-    seen: dict[Any, tuple[Any, str]]  # by dim, the first labels met and their owner
-    seen = {dim: (axes.coords.get(dim), "the model's coords") for dim in estimated}
-    seen |= {dim: (values, "`coords`") for dim, values in found.items()}
-    for name, given in data.items():
-        dims = axes.dims.get(name) or ()
-        ordered = in_order(given, dims)
-        for axis, labels in enumerate(labels_of(ordered)):
-            dim = dims[axis] if axis < len(dims) else None
-            if labels is None or (dim is None and axis):
-                continue
-            reference, owner = seen.setdefault(dim, (labels, f"the new '{name}'"))
-            if reference is not None:
-                index = pd.Index(reference, tupleize_cols=False)
-                # Coords that only count the positions say nothing about the data's labels.
-                if isinstance(reference, pd.Index) or not index.equals(pd.RangeIndex(len(index))):
-                    check_aligned([labels], [index], f"The entries of the new '{name}'", owner)
-            # Unnamed integers are the row numbers of some table, and mean nothing here.
-            row_numbers = labels.name is None and pd.api.types.is_integer_dtype(labels)
-            if dim is not None and dim not in estimated and not row_numbers:
-                found.setdefault(dim, tuple(labels))
-    return found
+def _check_names(description: Description, data: Mapping[str, Any]) -> None:
+    if unknown := [name for name in data if name not in description.data]:
+        known = ", ".join(f"'{key}'" for key in description.data) or "none"
+        raise ModelError(
+            f"'{unknown[0]}' is not a pm.Data variable of the model, which has: {known}. Hold the "
+            "inputs in pm.Data, or for a Bambi model pass `fit.sample()` to its own `predict`."
+        )
 
 
 def _check_all_given(description: Description, dim: str, data: Mapping[str, Any]) -> None:
@@ -119,16 +94,10 @@ def _check_all_given(description: Description, dim: str, data: Mapping[str, Any]
 
 
 def _read_values(description: Description, name: str, given: Any) -> Any:
-    if name not in description.data:
-        known = ", ".join(f"'{key}'" for key in description.data) or "none"
-        raise ModelError(
-            f"'{name}' is not a pm.Data variable of the model, which has: {known}. Hold the inputs "
-            "in pm.Data, or for a Bambi model pass `fit.sample()` to its own `predict`."
-        )
     tensor = description.data[name]
     if sparse.issparse(given):
-        return tensor.type.filter(given) if hasattr(tensor, "format") else given.toarray()
-    values = as_floats(in_order(given, description.axes.dims.get(name)), f"The new '{name}'")
+        return tensor.type.filter(given.copy()) if hasattr(tensor, "format") else given.toarray()
+    values = as_floats(given, f"The new '{name}'").copy(order="K")
     if values.ndim != tensor.ndim:
         raise ModelError(
             f"The new '{name}' has {values.ndim} dimensions, but the model's has {tensor.ndim}. "
@@ -148,9 +117,8 @@ def _read_values(description: Description, name: str, given: Any) -> Any:
 
 
 def _check_resizable(description: Description, dim: str) -> None:
-    for name in description.free:
-        if dim in description.axes.dims.get(name, ()):
-            raise ModelError(
-                f"The free variable '{name}' was estimated along '{dim}', so that dim cannot "
-                "change its length or labels. Index into it with data of another dim."
-            )
+    if name := estimated_along(description, dim):
+        raise ModelError(
+            f"The free variable '{name}' was estimated along '{dim}', so that dim cannot change "
+            "its length or labels. Index into it with data of another dim."
+        )

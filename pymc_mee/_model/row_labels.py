@@ -9,7 +9,7 @@ import pandas as pd
 from pymc_mee._model.layout import Layout
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import as_array, as_columns, in_memory, is_frame
+from pymc_mee._utils.user_data import as_array, as_columns, as_vector, in_memory, is_frame
 
 
 def read_row_labels(given: Any, layout: Layout, argument: str) -> Array:
@@ -41,9 +41,8 @@ def read_row_labels(given: Any, layout: Layout, argument: str) -> Array:
 def _by_variable(given: Any, layout: Layout, argument: str) -> Mapping[str, Any]:
     names = layout.shapes
     if is_frame(given) and not set(given.columns) <= set(names):
-        if given.shape[1] == 1 and all(len(shape) < 2 for shape in names.values()):
-            [given] = as_columns(given, argument).values()
-        return dict.fromkeys(names, given)
+        vectors = all(len(shape) < 2 for shape in names.values())
+        return dict.fromkeys(names, as_vector(given) if vectors else given)
     if not is_frame(given) and not isinstance(given, Mapping):
         return dict.fromkeys(names, given)
     columns = as_columns(given, argument)

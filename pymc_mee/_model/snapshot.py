@@ -18,6 +18,7 @@ from pytensor.tensor.type import DenseTensorType
 
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import has_named_dims, rebuild, sources
+from pymc_mee._model.own_data import DataCopier
 
 type Tensors = dict[str, Variable]
 
@@ -46,11 +47,11 @@ class Snapshot:
 
 
 def take_snapshot(model: Model) -> Snapshot:
-    """Copy the graph's nodes and give it shared variables of its own. No data are copied."""
+    """Copy the graph's nodes and constants, and give it shared variables of its own."""
     snapshot = named_tensors(model)
     if any(has_named_dims(tensor) for tensor in snapshot.tensors):
         snapshot = _lower(snapshot)
-    return snapshot.map(rebuild(snapshot.tensors, partial(_detach, {})).__getitem__)
+    return snapshot.map(rebuild(snapshot.tensors, partial(_detach, DataCopier(), {})).__getitem__)
 
 
 def named_tensors(model: Model) -> Snapshot:
@@ -76,8 +77,11 @@ def _lower(snapshot: Snapshot) -> Snapshot:
     return snapshot.map(dict(zip(snapshot.tensors, lowered, strict=True)).__getitem__)
 
 
-def _detach(twins: dict[Variable, Variable], old: Variable, new: Variable) -> Variable:
+def _detach(
+    copier: DataCopier, twins: dict[Variable, Variable], old: Variable, new: Variable
+) -> Variable:
     """Replace a shared variable by a twin. `set_value` swaps arrays, so they can share one."""
+    new = copier.variable(new)
     if has_named_dims(old):
         return new
     shared = old

@@ -1,66 +1,21 @@
 """Read predictions on given draws, and the values that go with their rows and columns."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
+from pymc_mee._reweighting.columns import Columns
+from pymc_mee._reweighting.draws import Draws
 from pymc_mee._reweighting.table import DrawTable
-from pymc_mee._utils.axes import SAMPLE_DIMS
+from pymc_mee._utils.axes import SAMPLE_DIMS, Shape
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import align
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import as_floats, check_aligned, labels_of
+from pymc_mee._utils.user_data import Labels, as_floats, as_vector, in_memory, labels_of
 
 MOST_COLUMNS = 20_000
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The predicted quantities."""
-
-    count: int
-    labels: pd.Index | None
-    dims: Mapping[Any, int]  # of a DataArray, whose entries are flattened in this order
-
-    def label(self, index: int) -> str:
-        return f"column {index if self.labels is None else repr(self.labels[[index]].tolist()[0])}"
-
-    def arrange(self, values: Any, what: str) -> Any:
-        """Put labelled values in the columns' order. Others pair by position."""
-        if isinstance(values, xr.DataArray) and values.ndim:
-            if set(values.dims) == set(self.dims):
-                values = values.transpose(*self.dims)
-            values = values.to_series() if values.indexes else values.to_numpy().ravel()
-        if isinstance(values, Mapping):
-            keys = pd.Index(range(self.count)) if self.labels is None else self.labels
-            if set(values) != set(keys):
-                odd = sorted(map(repr, set(values) ^ set(keys)))[0]
-                raise ModelError(f"{what} need one entry for each column, but differ at {odd}.")
-            return [values[key] for key in keys]
-        if isinstance(values, pd.Series):
-            if (order := self.order_of(values.index, what)) is not None:
-                values = values.iloc[order]
-            return values.tolist() if values.dtype == object else values
-        return values
-
-    def order_of(self, labels: pd.Index | None, what: str) -> Array | None:
-        """Return where each column is among `labels`, if they are the same names reordered."""
-        own = self.labels
-        if own is None or labels is None or labels.equals(own):
-            return None
-        named = not (pd.api.types.is_integer_dtype(own) or pd.api.types.is_integer_dtype(labels))
-        if named and len(own) == len(labels) and own.is_unique and labels.is_unique:
-            order = labels.get_indexer(own)
-            if np.all(order >= 0):
-                return order
-            if np.any(order >= 0):
-                missing = self.label(int(order.argmin()))
-                raise ModelError(f"{what} have no entry for {missing}. Use the columns' names.")
-        check_aligned([labels], [own], what, "the columns of the predictions")
-        return None
 
 
 @dataclass(frozen=True)
@@ -69,45 +24,48 @@ class Predictions:
 
     table: DrawTable
     columns: Columns
-    sample_shape: tuple[int, ...]  # (chains, draws) where the predictions had them
+    draws: Draws
 
 
 def read_predictions(predictions: Any, weights: Any) -> Predictions:
-    """Read an array, a pandas object, a DataArray or a Dask array, and its prior weights."""
+    """Read an array, a data frame, a DataArray or a Dask array, and its prior weights."""
     if isinstance(predictions, xr.Dataset | xr.DataTree):
         raise ModelError('The predictions must be one variable, such as `idata.posterior["mu"]`.')
-    sample_dims: list[Any] = []
-    if isinstance(predictions, xr.DataArray):
-        sample_dims = [dim for dim in SAMPLE_DIMS if dim in predictions.dims] or [
-            "sample" if "sample" in predictions.dims else next(iter(predictions.dims), None)
-        ]
-        predictions = predictions.transpose(*sample_dims, ..., missing_dims="ignore")
-    n_axes, labels = max(len(sample_dims), 1), list(labels_of(predictions))
-    rows = predictions.data if sample_dims else predictions
-    if hasattr(rows, "dask") and hasattr(rows, "rechunk"):
+    dims: tuple[Any, ...] = ()
+    n_axes = 1
+    if isinstance(predictions, xr.DataArray) and predictions.ndim:
+        first = "sample" if "sample" in predictions.dims else predictions.dims[0]
+        sample_dims = Draws.of(predictions).dims or (first,)
+        _check_plain_weights(predictions, weights)
+        predictions = predictions.transpose(*sample_dims, ...)
+        dims, n_axes = predictions.dims, len(sample_dims)
+    elif not _is_streamed(predictions):
+        predictions = in_memory(predictions)
+    rows = predictions.data if dims else predictions
+    if _is_streamed(rows):
         as_floats(np.zeros(0, rows.dtype), "The predictions")
     else:
         rows = as_floats(rows, "The predictions")
     if np.isnan(rows.size):
         raise ModelError("The Dask array's chunk sizes are unknown. Call `compute_chunk_sizes()`.")
-    if not rows.size or not rows.ndim or (rows.ndim > 2 and not sample_dims):
+    if not rows.size or not rows.ndim or (rows.ndim > 2 and not dims):
         raise ModelError(
             f"The predictions have shape {rows.shape}. Give one row for each draw and one column "
             "for each observation, or a DataArray with the dims chain and draw."
         )
-    sample_shape, column_shape = rows.shape[:n_axes], rows.shape[n_axes:]
+    sample_shape, column_shape = rows.shape[:n_axes], rows.shape[n_axes:] or (1,)
     rows = rows.reshape(int(np.prod(sample_shape)), -1)
     if rows.shape[1] > MOST_COLUMNS:
         raise ModelError(
             f"The predictions have {rows.shape[1]:,} columns; the limit is {MOST_COLUMNS:,}. If "
             "the draws are the columns, transpose them."
         )
-    dims = dict(zip(predictions.dims[n_axes:], column_shape, strict=True)) if sample_dims else {}
-    columns = Columns(rows.shape[1], _flat_labels(labels[n_axes:], column_shape), dims)
-    if isinstance(weights, xr.DataArray) and set(weights.dims) == set(sample_dims):
-        weights = weights.transpose(*sample_dims)
-    check_aligned(labels_of(weights), labels[:n_axes], "The weights", "the predictions' rows")
-    return Predictions(DrawTable(rows, _log_prior(weights, sample_shape)), columns, sample_shape)
+    labels = list(labels_of(predictions)) or [None]
+    axes = [None if index is None else index.copy(deep=True) for index in labels[n_axes:]]
+    columns = Columns(column_shape, axes or [None], dims[n_axes:])
+    draws = Draws.of(predictions, len(rows))
+    weights = _paired(weights, draws, labels[:n_axes], dims[:n_axes])
+    return Predictions(DrawTable(rows, _log_prior(weights, sample_shape)), columns, draws)
 
 
 def require_finite(draws: Predictions, column_means: Array) -> None:
@@ -123,16 +81,33 @@ def require_finite(draws: Predictions, column_means: Array) -> None:
         )
 
 
-def _flat_labels(labels: list[pd.Index | None], shape: tuple[int, ...]) -> pd.Index | None:
-    if all(index is None for index in labels):
-        return None
-    axes = [
-        pd.RangeIndex(n) if index is None else index for index, n in zip(labels, shape, strict=True)
-    ]
-    return axes[0] if len(axes) == 1 else pd.MultiIndex.from_product(axes)
+def _is_streamed(rows: Any) -> bool:
+    return hasattr(rows, "dask") and hasattr(rows, "rechunk")
 
 
-def _log_prior(weights: Any, sample_shape: tuple[int, ...]) -> Array:
+def _check_plain_weights(predictions: xr.DataArray, weights: Any) -> None:
+    """Refuse a bare square of weights beside predictions that list their draws before chains."""
+    order = [dim for dim in predictions.dims if dim in SAMPLE_DIMS]
+    if order == ["draw", "chain"] and not isinstance(weights, xr.DataArray):
+        chains = predictions.sizes["chain"]
+        if chains > 1 and np.shape(weights) == (chains, chains):
+            raise ModelError(
+                "The weights could be by chain and draw, or by draw and chain as the predictions "
+                "are. Give a DataArray with those dims."
+            )
+
+
+def _paired(weights: Any, draws: Draws, labels: Labels, dims: tuple[Any, ...]) -> Any:
+    """Put labelled weights in the order of the draws."""
+    weights = as_vector(weights) if len(labels) == 1 else in_memory(weights)
+    own = Draws.of(weights)
+    if not (own.in_chains and draws.in_chains and own.count == weights.size):
+        return align(weights, labels, "The weights", "the predictions' rows", dims).values
+    flat = as_floats(weights.transpose(*own.dims, ...) if own.dims else weights, "The weights")
+    return flat.ravel()[draws.places_in(own, "`weights`")]
+
+
+def _log_prior(weights: Any, sample_shape: Shape) -> Array:
     count = int(np.prod(sample_shape))
     if weights is None:
         return -np.log([count])

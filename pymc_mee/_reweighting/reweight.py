@@ -1,19 +1,23 @@
 """Maximum entropy on given draws: reweight a simulation or a posterior to meet new data."""
 
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pymc_mee._distributions.noise import read_noise
+from pymc_mee._graphs.noise_bounds import align_noise
+from pymc_mee._numerics.dual.terms import TermMoments
 from pymc_mee._numerics.laws import Law
-from pymc_mee._reweighting.predictions import Columns, Predictions, read_predictions, require_finite
+from pymc_mee._reweighting.columns import Columns
+from pymc_mee._reweighting.draws import Draws, with_draws
+from pymc_mee._reweighting.predictions import Predictions, read_predictions, require_finite
 from pymc_mee._reweighting.solve import solve_on_draws
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.arguments import RandomSeed, check_count, check_share, random_generator
-from pymc_mee._utils.axes import SAMPLE_DIMS
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import Aligned
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_floats
 from pymc_mee._utils.weights import effective_size, resampled
@@ -34,6 +38,10 @@ class Reweighting:
         The effective number of draws, ``1 / sum(weights**2)``.
     effective_fraction : float
         ``exp(-KL)`` of the weights from the prior weights: the share of the ensemble that remains.
+    column_ess : ndarray
+        How many draws carry each column's weighted variance, and so its balance. It is near a
+        third of `ess` for a normal column, and near 1 where one outlier decides the fit, however
+        even the weights look. A constant column gives `ess`.
     divergence : float
         That KL divergence, plus the noise's.
     residual : float
@@ -41,42 +49,33 @@ class Reweighting:
     """
 
     def __init__(self, draws: Predictions, observed: Array, noise: Law, tol: float) -> None:
-        self._columns, self._sample_shape = draws.columns, draws.sample_shape
-        self._term = term = DrawTerm(draws.table)
+        self._columns, self._draws = draws.columns, draws.draws
+        term = DrawTerm(draws.table)
         require_finite(draws, term.baseline)
         used, label = np.flatnonzero(~np.isnan(observed)), draws.columns.label
         if len(used) == len(observed):
-            point, self.weights = solve_on_draws(term, observed, noise, label, tol)
-            self._moments = point.terms[0]
+            point, weights = solve_on_draws(term, observed, noise, label, tol)
+            moments = point.terms[0]
         else:
-            point, self.weights = solve_on_draws(
+            point, weights = solve_on_draws(
                 DrawTerm(draws.table.with_columns(used)),
                 observed[used],
                 noise.take(used),
                 lambda index: label(used[index]),
                 tol,
             )
-            self._moments = term.tilt(np.bincount(used, point.noise.eta, len(observed)))
-        self.multipliers: Array = self._moments.eta
-        self.fitted: Array = term.baseline + self._moments.mean
+            moments = term.tilt(np.bincount(used, point.noise.eta, len(observed)))
+        # The table is not kept, and the methods do not read the arrays that users may edit.
+        self._weights, self._multipliers = weights, moments.eta
+        self.weights: Array = weights.copy()
+        self.multipliers: Array = moments.eta.copy()
+        self.fitted: Array = term.baseline + moments.mean
         self.ess = effective_size(self.weights)
-        own = max(self._moments.divergence, 0.0)
+        self.column_ess = _column_ess(term, moments, self.ess)
+        own = max(moments.divergence, 0.0)
         self.effective_fraction = float(np.exp(-own))
         self.divergence = own + max(point.noise.divergence, 0.0)
         self.residual = float(point.imbalance.max())
-
-    @cached_property
-    def column_ess(self) -> Array:
-        """How many draws carry each column's weighted variance, and so its balance.
-
-        It is near a third of `ess` for a normal column, and near 1 where one outlier decides the
-        fit, however even the weights look. A constant column gives `ess`.
-        """
-        second, fourth = self._term.sum_over_deviations(
-            self._moments, lambda rows: np.stack([(rows**2).sum(axis=0), (rows**4).sum(axis=0)])
-        )
-        varies = fourth > 0
-        return np.where(varies, second**2 / np.where(varies, fourth, 1), self.ess)
 
     def weights_of(self, predictions: Any, weights: Any = None) -> Array:
         """Return the weights of new draws under the same λ.
@@ -84,7 +83,7 @@ class Reweighting:
         Parameters
         ----------
         predictions : array_like, DataFrame or DataArray
-            The same columns, on other draws from the same prior.
+            The same columns, in any order if they have names, on other draws from the same prior.
         weights : array_like, optional
             Their prior weights.
 
@@ -101,9 +100,8 @@ class Reweighting:
             )
         term = DrawTerm(draws.table)
         require_finite(draws, term.baseline)
-        order = own.order_of(draws.columns.labels, "The new predictions")
-        multipliers = self.multipliers if order is None else self.multipliers[np.argsort(order)]
-        return term.weights(multipliers)
+        order = own.order_in(draws.columns, "The new predictions")
+        return term.weights(self._multipliers[np.argsort(order)])
 
     def resample(
         self,
@@ -120,7 +118,8 @@ class Reweighting:
         Parameters
         ----------
         idata : DataTree
-            The draws that the predictions were made from.
+            The draws that the predictions were made from. Each is found by its labels ``chain``
+            and ``draw``, so the predictions may have been stacked, shuffled or thinned.
         draws : int, optional
             The draws in each chain of the copy. By default, as many as before.
         group : str, default "posterior"
@@ -134,36 +133,22 @@ class Reweighting:
         """
         if not isinstance(idata, xr.DataTree) or group not in idata.children:
             raise ModelError(f"`idata` must be a DataTree with a {group!r} group.")
-        shape = _sample_sizes(idata[group])
-        expected = shape if len(self._sample_shape) == 2 else (shape[0] * shape[1],)
-        if expected != self._sample_shape:
-            raise ModelError(
-                f"The {group} group has {shape[0]} chains of {shape[1]} draws, but the weights "
-                f"have shape {self._sample_shape}. Pass the tree that the predictions came from."
-            )
-        rng = random_generator(random_seed)
-        length = shape[1] if draws is None else check_count("draws", draws)
-        picks = rng.permutation(resampled(self.weights, shape[0] * length, rng))
-        places = np.unravel_index(picks.reshape(shape[0], length), shape)
-        indexers = {
-            dim: xr.Variable(SAMPLE_DIMS, at) for dim, at in zip(SAMPLE_DIMS, places, strict=True)
-        }
-        coords = {"chain": np.arange(shape[0]), "draw": np.arange(length)}
-        tree = idata.copy()
-        for name, child in idata.children.items():
-            same_side = ("prior" in name) == ("prior" in group) and not name.startswith("warmup")
-            if same_side and _sample_sizes(child) == shape:
-                unlabelled = child.to_dataset().drop_vars(SAMPLE_DIMS, errors="ignore")
-                tree[name] = xr.DataTree(unlabelled.isel(indexers).assign_coords(coords))
-        return tree
+        source = Draws.of(idata[group].to_dataset())
+        if not source.in_chains:
+            raise ModelError(f"The {group} group holds no chains of draws. Name one that does.")
+        places = self._draws.places_in(source, f"The {group} group")
+        rng, chains = random_generator(random_seed), source.length("chain")
+        length = source.count // chains if draws is None else check_count("draws", draws)
+        picks = rng.permutation(resampled(self._weights, chains * length, rng))
+        return with_draws(idata, group, places, picks.reshape(chains, length))
 
     def __repr__(self) -> str:
         weakest = int(self.column_ess.argmin())
         return (
-            f"Reweighting of {len(self.weights):,} draws on {self._columns.count} column(s)\n"
+            f"Reweighting of {len(self._weights):,} draws on {self._columns.count} column(s)\n"
             f"  effective draws     {self.ess:,.1f}\n"
             f"  effective fraction  {self.effective_fraction:.3g}\n"
-            f"  largest weight      {self.weights.max():.3g}\n"
+            f"  largest weight      {self._weights.max():.3g}\n"
             f"  fewest draws that carry a balance: {self.column_ess[weakest]:,.1f}, for "
             f"{self._columns.label(weakest)}"
         )
@@ -177,16 +162,19 @@ def reweight(
     Parameters
     ----------
     predictions : array_like, DataFrame, DataArray or Dask array
-        One row for each draw and one column for each observation. A DataArray may have the dims
-        ``chain`` and ``draw``. A Dask array is read chunk by chunk and may exceed memory.
+        One row for each draw and one column for each observation. A frame may be of pandas, polars
+        or Arrow. A DataArray may have the dims ``chain`` and ``draw``, stacked or not. A Dask
+        array is read chunk by chunk and may exceed memory.
     observed : array_like, Series or dict
         One value for each column. Names pair with the columns' names. NaN adds no balance.
     noise : float, array_like, tuple, distribution, list or dict
         The error ``observed - mean``: 0 for an exact balance, a half-width, ``(lower, upper)``
-        with at most one infinite end, or an unnamed ``.dist()``. A list or dict with one entry
-        for each column may mix these.
+        with at most one infinite end, or an unnamed ``.dist()``. A list, Series or dict with one
+        entry for each column may mix these. A list and the vectors in a ``.dist()`` have no names,
+        so they are refused beside observations whose names are not in the columns' order.
     weights : array_like, optional
-        Prior weights of the draws, on any scale. By default they are equal.
+        Prior weights of the draws, on any scale. By default they are equal. Labels pair with
+        those of the rows.
     tol : float, default 1e-8
         The `Reweighting.residual` at which to stop on a large table, where each digit costs a
         pass or two. A small table is always solved to rounding.
@@ -200,7 +188,7 @@ def reweight(
     InfeasibleError
         If no weights meet the observations.
     ModelError
-        If the input is not finite or its shapes disagree.
+        If the input is not finite, or its shapes or labels disagree.
 
     Examples
     --------
@@ -210,16 +198,22 @@ def reweight(
     """
     tol = check_share("tol", tol)
     draws = read_predictions(predictions, weights)
-    columns = draws.columns
-    targets = _read_observed(observed, columns)
-    if isinstance(noise, tuple):
-        noise = tuple(columns.arrange(end, "The noise bounds") for end in noise)
-    law = read_noise(columns.arrange(noise, "The noise entries"), targets.shape, columns.label)
-    return Reweighting(draws, targets, law, tol)
+    columns = draws.columns.named_after(observed)
+    arranged = columns.arrange(observed, "The observations")
+    targets = _read_observed(arranged, columns)
+    arrange = partial(columns.arrange, what="The noise entries")
+    noise = align_noise(noise, arrange, "The noise", beside=(observed, arranged))
+    return Reweighting(draws, targets, read_noise(noise, targets.shape, columns.label), tol)
 
 
-def _read_observed(observed: Any, columns: Columns) -> Array:
-    targets = as_floats(columns.arrange(observed, "The observations"), "The observations").ravel()
+def _read_observed(observed: Aligned, columns: Columns) -> Array:
+    targets = as_floats(observed.values, "The observations")
+    if targets.squeeze().ndim > 1 and len(columns.shape) > 1 and targets.shape != columns.shape:
+        raise ModelError(
+            f"The observations have shape {targets.shape}, but each draw's predictions have shape "
+            f"{columns.shape}. Give them that shape, or the same dims."
+        )
+    targets = targets.ravel()
     if len(targets) != columns.count:
         raise ModelError(
             f"There are {len(targets)} observations for {columns.count} columns of predictions. "
@@ -235,5 +229,11 @@ def _read_observed(observed: Any, columns: Columns) -> Array:
     return targets
 
 
-def _sample_sizes(node: Any) -> tuple[int, int]:
-    return node.sizes.get("chain", 0), node.sizes.get("draw", 0)
+def _column_ess(term: DrawTerm, moments: TermMoments, ess: float) -> Array:
+    def even_powers(deviations: Array) -> Array:
+        squares = np.square(deviations, out=deviations)
+        return np.stack([np.ones(len(squares)) @ squares, np.einsum("ij,ij->j", squares, squares)])
+
+    second, fourth = term.sum_over_deviations(moments, even_powers)
+    with np.errstate(all="ignore"):
+        return np.where(fourth > 0, second**2 / fourth, ess)

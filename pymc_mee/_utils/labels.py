@@ -35,7 +35,7 @@ def align(
     values, by_label, moved = as_array(data, what), False, False
     places = places_of(data, reference, dims)
     for axis, (own, place) in enumerate(zip(labels, places, strict=True)):
-        by_label |= own is not None and not counts_rows(own)
+        by_label |= own is not None and own.equals(reference[place]) and not counts_rows(own)
         if (order := order_of(own, reference[place], what, against)) is not None:
             values, by_label, moved = values.take(order, axis), True, True
     first = min(places)

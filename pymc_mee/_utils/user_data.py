@@ -55,6 +55,16 @@ def as_columns(data: Any, argument: str) -> dict[Any, Any]:
     return columns
 
 
+def as_vector(data: Any) -> Any:
+    """Return a frame of one column or one row as a series, and other data `in_memory`."""
+    data = in_memory(data)
+    if is_frame(data) and data.shape[1] == 1:
+        [data] = as_columns(data, "data").values()
+    elif is_frame(data) and data.shape[0] == 1:
+        data = pd.Series(as_array(data, "The row")[0], labels_of(data)[1])
+    return data
+
+
 def as_array(data: Any, what: str) -> Array:
     """Return data of any type as a plain array, in which `pd.isna` finds what is missing.
 
@@ -167,9 +177,17 @@ def refuse_infinite(observed: Array, label: Label) -> None:
 
 
 def in_order(data: Any, dims: Sequence[Any] | None) -> Any:
-    """Transpose a DataArray to `dims`, if it names no others. Those it lacks get length 1."""
-    if isinstance(data, xr.DataArray) and dims and data.dims and set(data.dims) <= set(dims):
+    """Transpose a DataArray so that those of `dims` that it names are in their places.
+
+    If it names no others, those that it lacks get length 1.
+    """
+    if not (isinstance(data, xr.DataArray) and dims and data.dims):
+        return data
+    others = [dim for dim in data.dims if dim not in dims]
+    if not others:
         return data.expand_dims([dim for dim in dims if dim not in data.dims]).transpose(*dims)
+    if data.ndim == len(dims):
+        return data.transpose(*(dim if dim in data.dims else others.pop(0) for dim in dims))
     return data
 
 

@@ -1,6 +1,9 @@
 import cloudpickle
+import dask.array as da
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pymc as pm
 import pymc.dims as pmd
 import pytensor
@@ -123,6 +126,12 @@ def test_named_tensors_are_laid_out_by_their_dims():
     [
         [1, None, 4],
         np.ma.array([1, 7, 4], mask=[0, 1, 0]),
+        [1, np.ma.masked, 4],
+        da.ma.masked_equal(da.from_array([1, 7, 4], chunks=1), 7),
+        pl.Series([1, None, 4]),
+        pa.array([1, None, 4]),
+        pa.chunked_array([pa.array([1, None, 4]).dictionary_encode()]),
+        pd.Series([1, None, 4], dtype="int64[pyarrow]"),
         np.array([1, np.nan, 4], "float32"),
         pd.Series([1, None, 4], dtype="Int64", index=[2, 0, 1]),
         pd.Series([1, pd.NA, 4], dtype=object, index=list("xyz")),
@@ -167,6 +176,9 @@ def test_a_missing_observation_may_have_a_missing_width():
         ({"noise": lambda slope: 0.1 * slope}, "parameter 'slope'"),
         ({"noise": lambda slope: slope}, "parameter 'slope'"),
         ({"noise": pd.Series(Y, [1, 0, 2]), "observed": pd.Series(Y)}, "order"),
+        ({"noise": (-pd.Series(Y, list("bac")), Y), "dims": "city"}, "either order"),
+        ({"noise": (-pd.Series(Y, list("bac")), pd.Series(Y, list("abc")))}, "not in the order"),
+        ({"noise": pd.Series(Y, list("abd")), "dims": "city"}, "no entry for 'c'"),
         ({"observed": [1, np.inf, 1]}, r"y\[1\] is infinite"),
         ({"observed": Y[:, None]}, "shape"),
         ({"observed": Y[:2]}, "shape"),
@@ -194,3 +206,43 @@ def test_bad_input_is_refused_and_leaves_the_model_untouched(change, message):
             mee.Balance(**given)
     assert list(model.named_vars) == ["slope"]
     assert (len(model.rvs_to_values), model.observed_RVs) == (1, [])
+
+
+WIDTH = pd.Series([1.0, 2.0, 4.0], list("abc"))
+TURNED = WIDTH.iloc[[2, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        TURNED,
+        (-TURNED, WIDTH),
+        TURNED.rename_axis("city").to_xarray(),
+        TURNED.map(lambda x: (-x, x)),
+    ],
+)
+def test_labelled_noise_pairs_with_the_observations_or_the_coords(noise):
+    for model in (line(noise, pd.Series(Y, list("abc"))), line(noise, dims="city")):
+        np.testing.assert_allclose(logp(model), -np.log(2 * WIDTH))
+
+
+def test_labelled_axes_find_their_dims():
+    coords = {"city": list("abc"), "year": [2001, 2002, 2003]}
+    table = pd.DataFrame(np.arange(9.0).reshape(3, 3), *coords.values())
+    with pm.Model(coords=coords) as model:
+        pm.Normal("slope")
+        with pytest.raises(mee.ModelError, match="Transpose"):
+            mee.Balance("y", 0, noise=1, observed=table.T, dims=list(coords))
+        observed = xr.DataArray(table.T.values, dims=("year", "place"))
+        mee.Balance("y", table.T[::-1], noise=TURNED / 9, observed=observed, dims=list(coords))
+    [terms] = model.logp(model["y"], sum=False)
+    np.testing.assert_allclose(terms.eval(**FAST).T, [-np.log(2 * WIDTH / 9)] * 3)
+
+
+@pytest.mark.parametrize(
+    "nest", [lambda y: [y, y], lambda y: (list(y), pl.Series(y.tolist())), lambda y: [[y], [y]]]
+)
+def test_masks_survive_nesting(nest):
+    model = line(1, nest(np.ma.array([1, 7, 4], mask=[0, 1, 0])))
+    found = model.rvs_to_values[model["y"]].data
+    np.testing.assert_array_equal(found.reshape(2, 3), [[1, np.nan, 4]] * 2)

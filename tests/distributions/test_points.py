@@ -1,4 +1,6 @@
 import numpy as np
+import pandas as pd
+import polars as pl
 import pymc as pm
 import pytensor
 import pytest
@@ -49,3 +51,23 @@ def test_bad_points_are_refused_by_name(points, p):
     with pm.Model() as model, pytest.raises(mee.ModelError, match="'x'"):
         mee.Points("x", points, p)
     assert not model.named_vars
+
+
+@pytest.mark.parametrize(
+    ("points", "p"),
+    [
+        (pd.Series({"low": 1, "high": 5}), pd.Series({"high": 3, "low": 1})),
+        ([1, 5], pd.Series([5, 5, 1, 5]).value_counts()),
+        (pd.Series([1, 5]), pl.Series([1, 3])),
+        (pd.DataFrame({"low": [1], "high": [5]}), pl.DataFrame({"high": [3], "low": [1]})),
+    ],
+)
+def test_weights_pair_with_their_points(points, p):
+    np.testing.assert_allclose(np.exp(pm.logp(mee.Points.dist(points, p), 5.0).eval()), 0.75)
+
+
+def test_later_edits_do_not_reach_the_points():
+    points, p = np.array([1.0, 5.0]), np.array([1.0, 3.0])
+    rv = mee.Points.dist(points, p)
+    points[:], p[:] = 0, 1
+    np.testing.assert_allclose(np.exp(pm.logp(rv, 5.0).eval()), 0.75)

@@ -84,3 +84,18 @@ def test_rows_are_named_by_their_pandas_index():
         for method in (mee.fit, mee.sample_bayes):
             with pytest.raises(mee.InfeasibleError, match=r"y\[Lima\]"):
                 method()
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: [x, x]])
+def test_a_masked_predictor_is_missing(nest):
+    x, y = (np.ma.array(np.nan_to_num(values, nan=9), mask=~SEEN) for values in (X, Y))
+
+    def fitted(x, y):
+        with pm.Model():
+            mean = CURVES["linear"](pm.Uniform("b", 0, 2), x)
+            mee.Balance("y", nest(mean), noise=0.3, observed=nest(y))
+            return mee.fit().mean["b"]
+
+    assert_allclose(fitted(x, y), fitted(X[SEEN], Y[SEEN]))
+    with pytest.raises(mee.ModelError, match=r"y\[(0, )?2\]"):
+        fitted(x, np.where(SEEN, Y, 0.5))

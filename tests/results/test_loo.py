@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 import xarray as xr
@@ -142,3 +143,14 @@ def test_restrictions_alone_cannot_be_validated():
         mee.Balance("y", pm.Uniform("a"), noise=0, observed=0.3)
         with pytest.raises(mee.ModelError, match="nothing to hold out"):
             mee.fit().loo()
+
+
+@pytest.mark.parametrize("dims", ["row", None])
+def test_folds_pair_by_label(dims):
+    x = pd.Series(np.arange(6.0), list("abcdef"))
+    with pm.Model(coords={"row": x.index}):
+        observed = x.to_numpy() if dims else x
+        mee.Balance("y", pm.Uniform("b", -5, 5) * x, noise=0.5, observed=observed / 2, dims=dims)
+        fit = mee.fit()
+    found = fit.loo(pd.Series(list("pqpqpq"), list("adbecf"))).folds["y"]
+    assert found.values.tolist() == [0, 0, 0, 1, 1, 1]

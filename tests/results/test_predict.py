@@ -1,6 +1,8 @@
 import cloudpickle
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pymc as pm
 import pytest
 import xarray as xr
@@ -111,6 +113,9 @@ def test_deterministics_of_the_old_observations_are_left_out():
         {"x": [1, 2, 3]},
         {"x": np.array([1, 2, 3], "float32")},
         {"x": pd.Series([1, 2, 3], index=[7, 3, 5], dtype="Int64")},
+        {"x": pl.Series([1, 2, 3])},
+        {"x": pa.array([1, 2, 3])},
+        {"x": pa.table({"x": [1, 2, 3]})},
         pd.DataFrame({"x": [1, 2, 3]}),
         xr.Dataset({"x": ("row", [1, 2, 3])}),
         {"x": [1, 2, 3], "y_data": [np.nan] * 3},
@@ -140,7 +145,12 @@ def test_labelled_inputs(regression):
         ({"x": np.ones((1, 2)), "at": [2]}, {}, "'at'"),
         ({"x": np.ones((0, 2)), "at": []}, {}, "empty"),
         ({"x": [[1, np.inf]], "at": [0]}, {}, "infinite"),
-        ({"x": pd.DataFrame({"v": [1], "u": [2]}), "at": [0]}, {}, "not in the order"),
+        ({"x": pd.DataFrame({"v": [1], "w": [2]}), "at": [0]}, {}, "not in the order"),
+        (
+            {"x": pd.DataFrame(np.eye(2), ["b", "a"]), "at": [0, 1]},
+            {"coords": {"row": ["a", "b"]}},
+            "'at' has no labels",
+        ),
         ({}, {"coords": {"site": ["q", "p"]}}, "'level' was estimated"),
         ({}, {"coords": {"row": 3}}, "list of labels"),
         ({}, {"noise": {"z": 1}}, "not an observed variable"),
@@ -194,3 +204,36 @@ def test_new_data_reach_a_dims_model():
         lambda fit: fit.sensitivity(["x", "y_data"]).norms,
     ):
         xr.testing.assert_allclose(read(named), read(plain))
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_the_columns_of_a_design_pair_with_the_coords(regression, frame):
+    data = {"x": frame({"v": [1, 0], "u": [2, 5]}), "at": [0, 0]}
+    tree = regression.predict(data, coords={"row": pa.array(["p", "q"])}, noise=False, draws=5)
+    beta, level = tree["posterior"]["beta"].values, tree["posterior"]["level"].values
+    np.testing.assert_allclose(tree["predictions"]["y"], beta @ [[2, 5], [1, 0]] + level[..., :1])
+    assert list(tree["predictions"]["row"].values) == ["p", "q"]
+
+
+def plane(dims, hold=pm.Data):
+    """Return the exact fit of y = x + 10 z."""
+    x, z = np.array([1.0, 2, 3]), np.array([1.0, 0, 2])
+    with pm.Model(coords={"row": list("abc")}):
+        mu = pm.Normal("p") * pm.Data("x", x, dims=dims) + pm.Normal("q") * hold("z", z, dims=dims)
+        mee.Balance("y", mu, noise=1e-6, observed=x + 10 * z, dims=dims)
+        return mee.fit()
+
+
+@pytest.mark.parametrize("dims", ["row", None])
+def test_new_series_pair_with_each_other(dims):
+    data = {"x": pd.Series({"m": 1, "n": 2}), "z": pd.Series({"n": 3, "m": 0})}
+    np.testing.assert_allclose(plane(dims).summary(data=data)["estimate"], [1, 32], atol=1e-4)
+
+
+@pytest.mark.parametrize("hold", [pm.Data, lambda name, values, dims: values])
+def test_new_values_of_the_old_rows_pair_with_the_data_that_stay(hold):
+    fit, x = plane("row", hold), pd.Series({"c": 7, "a": 5, "b": 6})
+    found = fit.summary(data={"x": x})["estimate"].to_dict()
+    assert found == pytest.approx({"y[a]": 15, "y[b]": 6, "y[c]": 27}, abs=1e-4)
+    with pytest.raises(mee.ModelError, match="keep its old order"):
+        fit.summary(data={"x": x}, coords={"row": x.index})
