@@ -26,7 +26,7 @@ def from_bambi(spec: Any) -> Model:
         if spec.center_predictors and part.component.intercept_term and part.component.common_terms
     }
     if not centered:
-        return original
+        return _with_row_labels(original, spec)
 
     graph, copies = fgraph_from_model(original)
     for name in centered:
@@ -44,6 +44,13 @@ def from_bambi(spec: Any) -> Model:
     # The copy lists its variables in graph order, and tables should follow the formula.
     order = [x.name + _CENTERED * (x.name in centered) for x in original.free_RVs]
     model.free_RVs.sort(key=lambda rv: order.index(rv.name))
+    return _with_row_labels(model, spec)
+
+
+def _with_row_labels(model: Model, spec: Any) -> Model:
+    """Note the table's index on the observations, as `Balance` does, since Bambi numbers them."""
+    for rv in model.observed_RVs:
+        model.rvs_to_values[rv].tag.labels = [spec.data.index]
     return model
 
 

@@ -1,5 +1,6 @@
 """Copies of the data in a graph, since PyTensor's constants are views of the user's arrays."""
 
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from scipy import sparse
 
 from pymc_mee._graphs.traversal import rebuild
 
+_FEW = 1000  # entries that are quicker to copy again than to look up
+
 
 class DataCopier:
     """Replaces constants, those inside loops too, and copies each array once however it is used."""
@@ -24,9 +27,11 @@ class DataCopier:
     def variable(self, variable: Variable) -> Variable:
         """Return the variable with no data of the user's in itself or in its own operation."""
         if isinstance(variable, Constant):
-            data = self.values(variable.data)
-            same = data is variable.data
-            return variable if same else type(variable)(variable.type, data, name=variable.name)
+            if (data := self.values(variable.data)) is variable.data:
+                return variable
+            twin = copy(variable)  # several times quicker than a new constant
+            twin.data = data
+            return twin
         node = variable.owner
         if node is None or not _hides_data(node.op):
             return variable
@@ -41,15 +46,17 @@ class DataCopier:
             return data.copy()
         if not isinstance(data, np.ndarray):
             return data
+        if data.size < _FEW:
+            return data.copy()
         # Each use of an array in a model makes a constant of its own, perhaps transposed.
         order = np.argsort(data.strides, kind="stable")[::-1] if data.ndim > 1 else None
         view = data.transpose(order)
         key = (data.ctypes.data, view.shape, view.strides, data.dtype)
         if key not in self._arrays:
             distinct = tuple(slice(None if stride else 1) for stride in view.strides)
-            copy = np.array(view[(*distinct, ...)], order="C")
-            whole = copy.shape == view.shape
-            self._arrays[key] = copy if whole else np.broadcast_to(copy, view.shape)
+            own = np.array(view[(*distinct, ...)], order="C")
+            whole = own.shape == view.shape
+            self._arrays[key] = own if whole else np.broadcast_to(own, view.shape)
         return self._arrays[key].transpose(None if order is None else np.argsort(order))
 
     def _operation(self, op: Any) -> Any:

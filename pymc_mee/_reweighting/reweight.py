@@ -8,12 +8,12 @@ import xarray as xr
 
 from pymc_mee._distributions.noise import read_noise
 from pymc_mee._graphs.noise_bounds import align_noise
-from pymc_mee._numerics.dual.terms import TermMoments
 from pymc_mee._numerics.laws import Law
 from pymc_mee._reweighting.columns import Columns
 from pymc_mee._reweighting.draws import Draws, with_draws
 from pymc_mee._reweighting.predictions import Predictions, read_predictions, require_finite
 from pymc_mee._reweighting.solve import solve_on_draws
+from pymc_mee._reweighting.table import DrawTable
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.arguments import RandomSeed, check_count, check_share, random_generator
 from pymc_mee._utils.errors import ModelError
@@ -71,7 +71,7 @@ class Reweighting:
         self.multipliers: Array = moments.eta.copy()
         self.fitted: Array = term.baseline + moments.mean
         self.ess = effective_size(self.weights)
-        self.column_ess = _column_ess(term, moments, self.ess)
+        self.column_ess = _column_ess(draws.table, weights, self.fitted, self.ess)
         own = max(moments.divergence, 0.0)
         self.effective_fraction = float(np.exp(-own))
         self.divergence = own + max(point.noise.divergence, 0.0)
@@ -229,11 +229,15 @@ def _read_observed(observed: Aligned, columns: Columns) -> Array:
     return targets
 
 
-def _column_ess(term: DrawTerm, moments: TermMoments, ess: float) -> Array:
-    def even_powers(deviations: Array) -> Array:
-        squares = np.square(deviations, out=deviations)
-        return np.stack([np.ones(len(squares)) @ squares, np.einsum("ij,ij->j", squares, squares)])
+@np.errstate(all="ignore")
+def _column_ess(table: DrawTable, weights: Array, fitted: Array, ess: float) -> Array:
+    weighted = DrawTable(table.rows, np.log(weights))
+    mean = fitted - weighted.origin
 
-    second, fourth = term.sum_over_deviations(moments, even_powers)
-    with np.errstate(all="ignore"):
-        return np.where(fourth > 0, second**2 / fourth, ess)
+    def even_moments(rows: Array, log_weights: Array) -> Array:
+        shares, powers = np.exp(log_weights), rows - mean
+        second = shares @ np.square(powers, out=powers)
+        return np.stack([second, shares**2 @ np.square(powers, out=powers)])
+
+    second, fourth = weighted.fold(even_moments, np.add)
+    return np.where(fourth > 0, second**2 / fourth, ess)

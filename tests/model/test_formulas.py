@@ -43,3 +43,12 @@ def test_compare_with_the_posterior_of_a_formula():
     y = DATA["y"].to_numpy()
     errors = [y[x] - DESIGN[x] @ np.linalg.lstsq(DESIGN[~x], y[~x])[0] for x in (half, ~half)]
     np.testing.assert_allclose(table["rmse"], np.sqrt(np.mean(np.square(errors))), rtol=0.05)
+
+
+@pytest.mark.parametrize("center", [True, False])
+def test_folds_pair_with_the_index_of_the_table(center):
+    table = DATA.set_axis([f"unit {row}" for row in range(30)])
+    model = bambi.Model("y ~ x", table, center_predictors=center)
+    model.build()
+    folds = mee.fit(model).loo(table["arm"].sort_values()).folds["y"]
+    np.testing.assert_array_equal(folds, np.arange(30) % 3)

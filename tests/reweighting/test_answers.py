@@ -156,3 +156,33 @@ def test_a_missing_observation_adds_no_balance():
     np.testing.assert_allclose(result.weights, without.weights)
     np.testing.assert_allclose(result.fitted, result.weights @ rows)
     assert result.multipliers[1] == 0
+
+
+def test_column_ess_is_its_definition():
+    rows = np.c_[correlated(2000, 2) + [0, 1e9], np.full(2000, 0.1)]
+    result = mee.reweight(rows, [2.3, np.nan, np.nan], noise=0)
+    shares = result.weights[:, None] * (rows[:, :2] - result.weights @ rows[:, :2]) ** 2
+    expected = [*(shares.sum(0) ** 2 / (shares**2).sum(0)), result.ess]
+    np.testing.assert_allclose(result.column_ess, expected, rtol=1e-4)
+
+
+def test_the_theta_of_bme_is_a_factor_on_the_variance():
+    rows, theta, sigma = correlated(100, 3), 7.0, np.array([0.1, 0.2, 0.05])
+    y = rows.mean(axis=0) + 0.4
+
+    def chi_squared(mean):
+        return cp.sum_squares((mean - y) / sigma) / (2 * theta), []
+
+    result = mee.reweight(rows, y, noise=pm.Normal.dist(0, theta**0.5 * sigma))
+    weights, _ = primal(rows, np.full(100, 0.01), chi_squared)
+    np.testing.assert_allclose(result.weights, weights, atol=1e-6)
+
+
+def test_held_out_draws_show_a_fit_to_the_noise_of_the_sample():
+    """The targets are the true means, so all of λ is noise. Its size is √(columns / draws)."""
+    rng = np.random.default_rng(0)
+    held_out = rng.normal(size=(50_000, 20))
+    for count in (200, 5000):
+        result = mee.reweight(rng.normal(size=(count, 20)), np.zeros(20), noise=0)
+        miss = result.weights_of(held_out) @ held_out
+        assert np.linalg.norm(miss) == pytest.approx((20 / count) ** 0.5, rel=0.4)
