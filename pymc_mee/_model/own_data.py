@@ -27,7 +27,7 @@ class DataCopier:
     def variable(self, variable: Variable) -> Variable:
         """Return the variable with no data of the user's in itself or in its own operation."""
         if isinstance(variable, Constant):
-            if (data := self.values(variable.data)) is variable.data:
+            if _is_literal(variable.data) or (data := self.values(variable.data)) is variable.data:
                 return variable
             twin = copy(variable)  # several times quicker than a new constant
             twin.data = data
@@ -68,6 +68,11 @@ class DataCopier:
         copies = rebuild(graph.outputs, replace)
         outputs = [copies[output] for output in graph.outputs]
         return op.clone_with_inner_graph(FrozenFunctionGraph.from_io(graph.inputs, outputs))
+
+
+def _is_literal(data: Any) -> bool:
+    """Whether a constant is a count or a short number, which PyTensor made from Python's own."""
+    return isinstance(data, np.ndarray) and not data.ndim and data.dtype != np.float64
 
 
 def _is_array(variable: Variable) -> bool:

@@ -1,5 +1,6 @@
 """Maximum entropy on given draws: reweight a simulation or a posterior to meet new data."""
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -239,5 +240,5 @@ def _column_ess(table: DrawTable, weights: Array, fitted: Array, ess: float) -> 
         second = shares @ np.square(powers, out=powers)
         return np.stack([second, shares**2 @ np.square(powers, out=powers)])
 
-    second, fourth = weighted.fold(even_moments, np.add)
+    second, fourth = weighted.fold(even_moments, operator.iadd)
     return np.where(fourth > 0, second**2 / fourth, ess)

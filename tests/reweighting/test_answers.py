@@ -159,7 +159,7 @@ def test_a_missing_observation_adds_no_balance():
 
 
 def test_column_ess_is_its_definition():
-    rows = np.c_[correlated(2000, 2) + [0, 1e9], np.full(2000, 0.1)]
+    rows = np.c_[correlated(2000, 2) + np.array([0, 1e9]), np.full(2000, 0.1)]
     result = mee.reweight(rows, [2.3, np.nan, np.nan], noise=0)
     shares = result.weights[:, None] * (rows[:, :2] - result.weights @ rows[:, :2]) ** 2
     expected = [*(shares.sum(0) ** 2 / (shares**2).sum(0)), result.ess]
@@ -179,10 +179,10 @@ def test_the_theta_of_bme_is_a_factor_on_the_variance():
 
 
 def test_held_out_draws_show_a_fit_to_the_noise_of_the_sample():
-    """The targets are the true means, so all of λ is noise. Its size is √(columns / draws)."""
+    """The targets are the true means, so all of λ is noise. It moves standard normals to −λ."""
     rng = np.random.default_rng(0)
     held_out = rng.normal(size=(50_000, 20))
-    for count in (200, 5000):
-        result = mee.reweight(rng.normal(size=(count, 20)), np.zeros(20), noise=0)
-        miss = result.weights_of(held_out) @ held_out
-        assert np.linalg.norm(miss) == pytest.approx((20 / count) ** 0.5, rel=0.4)
+    result = mee.reweight(rng.normal(size=(200, 20)), np.zeros(20), noise=0)
+    assert np.abs(result.multipliers).max() > 0.1
+    miss = result.weights_of(held_out) @ held_out
+    np.testing.assert_allclose(miss, -result.multipliers, atol=0.02)  # 4 standard errors
