@@ -64,20 +64,17 @@ class Axes:
         for axis, (dim, length) in enumerate(zip(dims, shape, strict=True)):
             index = own.get(axis)
             known = [] if index is None or len(index) != length else [index]
-            coords = self.coords_of(dim, length)
+            coords = self._coords_of(dim, length)
             # Coords that only count the positions say nothing about other labels.
             if not counts_rows(coords) or any(x.name == dim for x in given):
                 known.append(coords)
+            if coords.dtype.kind not in "biuf":  # results show some coords as text
+                known.append(self._index(dim, length).rename(dim))
             best = max(known, key=partial(_likeness, given), default=None)
             if dim not in self.dims.get(name, ()) and best is not None and best.name is not None:
                 dims[axis] = best.name
             reference.append(best)
         return align(data, reference, what, f"the labels of '{name}'", dims)
-
-    def coords_of(self, dim: str, length: int) -> pd.Index:
-        """Return a dim's coords as they were given, or else its positions."""
-        values = self.coords.get(dim)
-        return pd.Index(range(length) if values is None else values, name=dim, tupleize_cols=False)
 
     def label(self, name: str, shape: Shape, flat_index: int) -> str:
         """Name one entry, as in ``y[7]`` or ``y[Paris, 2020]``."""
@@ -109,6 +106,12 @@ class Axes:
         return xr.Dataset(
             variables, {dim: (dim, self._index(dim, n)) for dim, n in lengths.items()}
         )
+
+    def _coords_of(self, dim: str, length: int) -> pd.Index:
+        """Return a dim's coords as they were given, or else its positions."""
+        values = self.coords.get(dim)
+        index = pd.Index(range(length) if values is None else values, name=dim, tupleize_cols=False)
+        return pd.to_datetime(index) if index.inferred_type == "date" else index
 
     def _index(self, dim: str, length: int) -> pd.Index:
         while dim not in self.coords and dim.endswith(_REPEAT):

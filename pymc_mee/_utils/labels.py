@@ -77,6 +77,7 @@ def order_of(
         return None
     if labels.nlevels > 1 and None not in labels.names and {*labels.names} == {*reference.names}:
         labels = labels.reorder_levels(reference.names)
+    labels, reference = _as_text(labels, reference), _as_text(reference, labels)
     if labels.equals(reference):
         return None
     same_name = labels.name is not None and labels.name == reference.name
@@ -130,6 +131,16 @@ def _are_names(index: pd.Index) -> bool:
 
 def _name(index: pd.Index | None) -> Hashable:
     return None if index is None else index.name
+
+
+def _as_text(index: pd.Index, other: pd.Index) -> pd.Index:
+    """Spell integers as text where the other does, as the header of a CSV file or of polars."""
+    spelled = index.dtype.kind in "iu" and other.inferred_type == "string" and len(index)
+    return (
+        index.astype(str)
+        if spelled and not counts_rows(index) and str(index[0]) in other
+        else index
+    )
 
 
 def _flat(index: pd.Index, other: pd.Index) -> pd.Index:

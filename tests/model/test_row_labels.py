@@ -101,3 +101,17 @@ def test_each_axis_finds_its_dim():
 def test_what_cannot_be_paired_is_refused(given, message):
     with pytest.raises(mee.ModelError, match=message):
         codes(given, own=pd.RangeIndex(5))
+
+
+@pytest.mark.parametrize(
+    "coords",
+    [
+        [("a", visit) for visit in range(5)],
+        pd.date_range("2020", periods=5, tz="UTC"),
+        pd.date_range("2020", periods=5).date,
+    ],
+)
+def test_the_labels_of_a_result_can_be_passed_back(coords):
+    layout = Layout({"y": (5,)}, Axes({"y": ("row",)}, {"row": tuple(coords)}))
+    given = layout.dataset(np.array([0, 0, np.nan, 1, 2])).isel(row=SHUFFLE)
+    assert read_row_labels(given, layout, "folds").tolist() == CODES

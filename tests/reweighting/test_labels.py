@@ -294,3 +294,9 @@ def test_edits_of_what_went_in_or_came_out_do_not_reach_the_result():
     np.testing.assert_array_equal(edited.column_ess, kept.column_ess)
     np.testing.assert_array_equal(edited.weights_of([0, 1]), kept.weights_of([0, 1]))
     assert edited.resample(tree, random_seed=1).equals(kept.resample(tree, random_seed=1))
+
+
+def test_years_pair_with_a_header_of_text():
+    table = pl.DataFrame(ROWS, schema=["2003", "2001", "2002"])
+    observed = pd.Series(Y, [2003, 2001, 2002]).sort_index()
+    np.testing.assert_allclose(mee.reweight(table, observed, noise=0).fitted, Y)
