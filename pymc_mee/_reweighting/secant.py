@@ -1,4 +1,9 @@
-"""Quasi-Newton steps for a large table of draws, whose exact Hessian costs many gradients."""
+"""Quasi-Newton steps for a large table of draws, whose exact Hessian costs many gradients.
+
+This is L-BFGS by the two-loop recursion (Nocedal and Wright, Numerical Optimization). Its first
+matrix is a diagonal plus the leading factors of a sample of rows, from a randomised range finder.
+A factor is kept if it stands above the Marchenko-Pastur edge, (1 + √(columns / rows))².
+"""
 
 import numpy as np
 
@@ -12,6 +17,8 @@ _SKETCH_ROWS = 2000
 _SKETCH_RANK = 40
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
 _WINDOW = 4  # the steps over which the rate of convergence is judged
+_OVERSHOT = 0.3  # a step cut to less than this share shows that the sketch misleads
+_ABOVE_EDGE = 1.3  # the margin by which a factor must clear the edge
 
 
 class SecantSteps:
@@ -30,7 +37,9 @@ class SecantSteps:
         if self._last is not None:
             move = point.noise.eta - self._last.noise.eta
             turn = point.gradient - self._last.gradient
-            self._overshoots += int(move @ self._proposed < 0.3 * self._proposed @ self._proposed)
+            self._overshoots += int(
+                move @ self._proposed < _OVERSHOT * self._proposed @ self._proposed
+            )
             if move @ turn > 0:
                 self._pairs.append((move, turn))
                 self._travelled += move @ turn
@@ -81,7 +90,7 @@ class SecantSteps:
         # Keep the factors that stand clear of what sampling noise makes of the remainder.
         remainder = np.sum(variance / sd**2) - np.cumsum(strength[::-1])[::-1] + strength
         remainder /= n_columns - np.arange(len(strength))[::-1]
-        edge = 1.3 * (1 + np.sqrt(n_columns / len(rows))) ** 2
+        edge = _ABOVE_EDGE * (1 + np.sqrt(n_columns / len(rows))) ** 2
         clear = np.flatnonzero(strength > edge * np.maximum(remainder, 1e-14))
         factors = sd[:, None] * factors[:, clear[0] if clear.size else len(strength) :]
         diagonal = noise + np.maximum(variance - np.sum(factors**2, axis=1), 1e-8 * variance)

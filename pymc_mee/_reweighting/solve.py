@@ -1,20 +1,18 @@
-"""Solve the dual on a table of given draws."""
+"""Solve the dual on a table of given draws.
 
-import time
+The weights are w ∝ w₀ exp(−λ·x): exponential tilting, known as raking in surveys and as entropy
+balancing in causal inference. A large table first gets cheap steps that assume a solution exists.
+"""
 
 import numpy as np
 from scipy import linalg
 
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint
-from pymc_mee._numerics.dual.feasibility import (
-    Conflict,
-    find_conflict,
-    infeasible_error,
-    proven_conflict,
-)
+from pymc_mee._numerics.dual.feasibility import find_conflict, infeasible_error
 from pymc_mee._numerics.dual.line_search import line_search
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize
 from pymc_mee._numerics.dual.step import newton_step
+from pymc_mee._numerics.dual.widening import MOST_WORK
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._reweighting.secant import SecantSteps
 from pymc_mee._reweighting.term import DrawTerm
@@ -24,7 +22,14 @@ from pymc_mee._utils.typing import Array, Label
 _LEAST_WORK = 5e7  # multiplications in an exact Hessian, below which passes need no saving
 _MOST_STEPS = 600
 _MOST_QUICK_STEPS = 120
-_REMEDY_SECONDS = 5.0
+_MOST_QUICK_EXACT_STEPS = 25  # Newton's method needs more only near a boundary or an outlier
+_USUAL_LENGTHS = 1e-6, 16  # of a step towards a solution that exists
+_IMPLAUSIBLE = -100  # a value of D, or minus the divergence, that suggests there is none
+_REMEDY_WORK = MOST_WORK / 10  # a proven conflict need not wait long for the least remedy
+_SIGNIFICANT = 1e4  # residuals: a share of its prior weight that a draw clearly keeps
+_LEAST_SHARE = 1e-6  # and the least such share, however small the residual
+_RIGID = 0.01  # noise with less than this share of its variance may be at its end
+_CONSTANT = 1e-12  # a variance below this share of the greatest is a redundant direction's
 _COLLAPSED = 1e-8  # a variance, as a share of the prior's, that may mean a boundary
 
 
@@ -49,7 +54,10 @@ def solve_on_draws(
                 descent = _checked_for_boundary(descent, origin)
         if descent.status is Status.CONVERGED:
             return descent.point, weights
-        if conflict := _conflict(descent):
+        proven = descent.status is Status.BLOCKED
+        if conflict := find_conflict(
+            descent, proven, dual, work=_REMEDY_WORK if proven else MOST_WORK
+        ):
             rows = np.arange(len(observed))
             raise infeasible_error([(rows, conflict)], len(rows), label, on_draws=True)
     point, nothing = descent.point, np.zeros(0)
@@ -60,22 +68,6 @@ def solve_on_draws(
         "magnitude.",
         state=LastState(point.noise.eta, fitted, nothing, nothing, nothing, point.imbalance.max()),
     )
-
-
-def _conflict(descent: Descent) -> Conflict | None:
-    """Return the conflict, without a remedy if it is proven and the remedy is slow to find."""
-    proven, dual = descent.status is Status.BLOCKED, descent.point.dual
-    deadline = time.monotonic() + _REMEDY_SECONDS
-
-    def tick() -> None:
-        if proven and time.monotonic() > deadline:
-            raise TimeoutError
-
-    try:
-        return find_conflict(descent, proven, dual, tick=tick)
-    except TimeoutError:
-        on_boundary = dual.margin(descent.direction, descent.point) >= -1
-        return proven_conflict(descent)._replace(on_boundary=on_boundary)
 
 
 def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tuple[DualPoint, bool]:
@@ -91,12 +83,17 @@ def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tup
             break
         trial = line_search(point, step.move, step.decrement, None)
         # Infeasible data, or data on the boundary, send D down without end or ever more slowly.
-        if not 1e-6 < trial.length < 16 or (exact and count > 25):
+        usual = _USUAL_LENGTHS[0] < trial.length < _USUAL_LENGTHS[1]
+        if not usual or (exact and count > _MOST_QUICK_EXACT_STEPS):
             break
         point = trial.point
         if _noise_narrower(point, _COLLAPSED):
             return origin, False
-        if point.value < -100 and count % 4 == 3 and point.dual.margin(point.position, point) <= 1:
+        if (
+            point.value < _IMPLAUSIBLE
+            and count % 4 == 3
+            and point.dual.margin(point.position, point) <= 1
+        ):
             break
     return point, False
 
@@ -112,8 +109,8 @@ def _clearly_inside(point: DualPoint, weights: Array, term: DrawTerm) -> bool:
     That leaves some draws, or a tail of the noise, with no more weight than the residual.
     """
     balances = point.dual.balances
-    least = max(1e4 * point.imbalance.max(), 1e-6)
-    if _noise_narrower(point, min(least, 0.01)):
+    least = max(_SIGNIFICANT * point.imbalance.max(), _LEAST_SHARE)
+    if _noise_narrower(point, min(least, _RIGID)):
         return False
     if not point.noise.eta[balances.noiseless].any():
         return True
@@ -123,7 +120,7 @@ def _clearly_inside(point: DualPoint, weights: Array, term: DrawTerm) -> bool:
 def _checked_for_boundary(descent: Descent, origin: DualPoint) -> Descent:
     """Block a converged descent if λ separates the data within the directions that collapsed."""
     point, dual = descent.point, origin.dual
-    rigid = point.noise.detail.variance <= 0.01 * dual.balances.noise.scale**2
+    rigid = point.noise.detail.variance <= _RIGID * dual.balances.noise.scale**2
     rows = np.flatnonzero(point.noise.eta * rigid)
     if not rows.size:
         return descent
@@ -133,7 +130,7 @@ def _checked_for_boundary(descent: Descent, origin: DualPoint) -> Descent:
         return root @ root.T + np.diag(at.noise.detail.variance[rows] / dual.unit[rows] ** 2)
 
     variances, axes = linalg.eigh(hessian(origin))
-    varies = variances > 1e-12 * variances.max(initial=0)
+    varies = variances > _CONSTANT * variances.max(initial=0)
     axes, sd = axes[:, varies], np.sqrt(variances[varies])
     shares, within = linalg.eigh((axes / sd).T @ hessian(point) @ (axes / sd))
     collapsed = within[:, shares < _COLLAPSED]

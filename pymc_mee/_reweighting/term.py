@@ -16,6 +16,9 @@ from pymc_mee._utils.weights import largest
 
 _MOST_EAGER_COLUMNS = 500
 _LEAST_LOG_WEIGHT = -600.0  # below it come the subnormal numbers that slow all arithmetic
+_SAMPLE_ROWS = 256  # from which the bulk of each column is read
+_TRIMMED = 0.05  # the share at each end of a column that may be outliers
+_INFLATED = 10.0  # an sd this many times the range of the bulk is the outliers' alone
 
 
 class _Sums(NamedTuple):
@@ -29,7 +32,9 @@ class _Sums(NamedTuple):
 
 
 class DrawTerm(Term):
-    """The rows of a table, measured from their prior mean, the `baseline`.
+    """The rows of a table, measured from a `baseline`, which is NaN where a column is not finite.
+
+    That is the table's origin and not its mean, in which one huge draw would drown the others.
 
     A streamed table costs more to read than to square, so unless it is wide each pass is `eager`:
     it also sums the covariance, which becomes the `detail` of the moments.
@@ -40,9 +45,9 @@ class DrawTerm(Term):
         self.design = sparse.eye_array(n_columns, format="csr")
         self.eager = table.streamed and n_columns <= _MOST_EAGER_COLUMNS
         self._latest: tuple[Array, list[Array]] | None = None
-        _, self._center, covariance = self._read(np.zeros(n_columns))
-        self.baseline = table.origin + self._center
-        self.untilted = TermMoments(np.zeros(n_columns), 0.0, np.zeros(n_columns), covariance)
+        _, mean, covariance = self._read(np.zeros(n_columns))
+        self.baseline = np.where(np.isfinite(mean), table.origin, np.nan)
+        self.untilted = TermMoments(np.zeros(n_columns), 0.0, mean, covariance)
 
     @np.errstate(all="ignore")
     def _read(self, eta: Array) -> tuple[float, Array, Array | None]:
@@ -55,12 +60,7 @@ class DrawTerm(Term):
         return float(sums.top + np.log(sums.total)), sums.weighted / sums.total, covariance
 
     def tilt(self, eta: Array) -> TermMoments:
-        if not eta.any():
-            return self.untilted
-        log_total, mean, covariance = self._read(eta)
-        return TermMoments(
-            eta, log_total + float(eta @ self._center), mean - self._center, covariance
-        )
+        return TermMoments(eta, *self._read(eta)) if eta.any() else self.untilted
 
     def weights(self, eta: Array) -> Array:
         """Return the tilted probability of each row."""
@@ -79,8 +79,7 @@ class DrawTerm(Term):
         self, moments: TermMoments, function: Callable[[Array], Array], least_rows: int = 1
     ) -> Array:
         """Sum a function over chunks of the rows √probability · (row − mean)."""
-        eta, mean = moments.eta, self._center + moments.mean
-        log_total = moments.log_mgf - eta @ self._center
+        eta, log_total, mean, _ = moments
 
         def part(rows: Array, log_prior: Array) -> Array:
             probability = _exp_in_place(_log_weights(eta, rows, log_prior) - log_total)
@@ -91,8 +90,8 @@ class DrawTerm(Term):
     def root(self, moments: TermMoments) -> Array:
         covariance, (n_draws, n_columns) = moments.detail, self.table.shape
         if covariance is None and n_draws < n_columns:  # the rows are a smaller root
-            rows, mean = self.table.take(np.arange(n_draws)), self._center + moments.mean
-            return _deviations(rows, mean, self.weights(moments.eta)).T
+            rows = self.table.take(np.arange(n_draws))
+            return _deviations(rows, moments.mean, self.weights(moments.eta)).T
         if covariance is None:
             covariance = self.sum_over_deviations(moments, _gram, gram_rows(n_columns))
         return covariance_root(covariance)
@@ -103,7 +102,7 @@ class DrawTerm(Term):
         reach = np.cumsum(np.minimum(weights, 1 / count))
         kept = np.searchsorted(reach, np.arange(0.4142 / count, reach[-1], 1 / count))
         shares = np.maximum(weights[kept], 1 / count)
-        return _deviations(self.table.take(kept), self._center + moments.mean, shares)
+        return _deviations(self.table.take(kept), moments.mean, shares)
 
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         def best(rows: Array) -> Array:
@@ -113,18 +112,30 @@ class DrawTerm(Term):
             possible = log_prior > -np.inf
             return best(rows if possible.all() else rows[possible])
 
-        return self.table.fold(part, lambda *parts: best(np.vstack(parts))) - self._center
+        return self.table.fold(part, lambda *parts: best(np.vstack(parts)))
 
-    def spread(self, rows: Array) -> Array:
+    def extent(self, rows: Array) -> Array:
+        sd = np.sqrt(self._variance()[rows])
+        possible = np.flatnonzero(self.table.log_prior > -np.inf)
+        # The first rows save a streamed table a pass, unless they are unlike the rest.
+        for chosen in (possible[:_SAMPLE_ROWS], possible[:: 1 + len(possible) // _SAMPLE_ROWS]):
+            ranked = np.sort(self.table.take(chosen)[:, rows], axis=0)
+            cut = int(np.ceil(_TRIMMED * len(ranked))) * (len(ranked) > 3)
+            bulk = _INFLATED * (ranked[-1 - cut] - ranked[cut])
+            if np.all(sd <= bulk):
+                break
+        return np.array([np.where(bulk > 0, np.minimum(sd, bulk), sd), ranked[0], ranked[-1]])
+
+    def _variance(self) -> Array:
         if self.eager:
-            return np.sqrt(np.diag(self.untilted.detail)[rows])
-        center = self._center
+            return np.diag(self.untilted.detail)
+        mean = self.untilted.mean
 
         def part(chunk: Array, log_prior: Array) -> Array:
-            deviations = chunk - center
+            deviations = chunk - mean
             return np.exp(log_prior) @ np.square(deviations, out=deviations)
 
-        return np.sqrt(self.table.fold(part, operator.iadd)[rows])
+        return self.table.fold(part, operator.iadd)
 
 
 def _log_weights(eta: Array | None, rows: Array, log_prior: Array) -> Array:

@@ -26,9 +26,13 @@ class InfeasibleError(MEEError):
         The observations in conflict, weightiest first.
     noise_factor : float or None
         Widening every noise interval about its midpoint by this factor makes the data feasible.
+    half_widths : ndarray or None
+        Giving each exact balance its entry as a half-width, and relaxing each inequality by its
+        entry, makes the data feasible. Entries are in their observations' own units, and 0 outside
+        the conflict. Where `noise_factor` is also set, both changes are needed.
     half_width : float or None
-        Giving every exact balance this half-width, and relaxing every inequality by it, makes the
-        data feasible. Where `noise_factor` is also set, both changes are needed.
+        One number that can take the place of `half_widths`, on every exact balance and inequality.
+        It suits only balances that share a unit.
     on_boundary : bool
         Whether the data can be met, but only by a distribution that has no density.
     """
@@ -41,6 +45,7 @@ class InfeasibleError(MEEError):
         observations: Sequence[str] = (),
         noise_factor: float | None = None,
         half_width: float | None = None,
+        half_widths: Array | None = None,
         on_boundary: bool = False,
     ) -> None:
         super().__init__(message)
@@ -48,6 +53,7 @@ class InfeasibleError(MEEError):
         self.observations = list(observations)
         self.noise_factor = noise_factor
         self.half_width = half_width
+        self.half_widths = half_widths
         self.on_boundary = on_boundary
 
 

@@ -138,12 +138,12 @@ def test_data_far_from_the_draws_under_unbounded_noise(solve, normal):
     )
 
 
-def test_the_suggested_widening_works_but_is_not_waited_for(normal, monkeypatch):
+def test_the_suggested_widening_works_even_when_the_work_runs_out(normal, monkeypatch):
     targets = [0.1, normal[1].max() + 0.2]
     with pytest.raises(mee.InfeasibleError) as caught:
         mee.reweight(normal.T, targets, noise=0.1)
     assert mee.reweight(normal.T, targets, noise=0.1 * caught.value.noise_factor).residual < 1e-7
-    monkeypatch.setattr(on_draws, "_REMEDY_SECONDS", -1.0)
+    monkeypatch.setattr(on_draws, "_REMEDY_WORK", 0)
     with pytest.raises(mee.InfeasibleError, match="column 1") as caught:
         mee.reweight(normal.T, targets, noise=0.1)
-    assert caught.value.noise_factor is None
+    assert mee.reweight(normal.T, targets, noise=0.1 * caught.value.noise_factor).residual < 1e-7

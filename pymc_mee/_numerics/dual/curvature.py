@@ -1,4 +1,8 @@
-"""Solves with the dual's Hessian, H = F Fᵀ + diag(d), in the smaller of its two dimensions."""
+"""Solves with the dual's Hessian, H = F Fᵀ + diag(d), in the smaller of its two dimensions.
+
+F Fᵀ is Cov(φ) and d is the noise's variance. With more rows than columns, the Woodbury identity
+turns H⁻¹ into a ridge regression on F. Exact balances, whose d is 0, remain as a Schur complement.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pymc_mee._numerics.dual.factorizations import Ridge, SemidefiniteGram
+from pymc_mee._numerics.dual.factorizations import LEAST_SPREAD, Ridge, SemidefiniteGram
 from pymc_mee._numerics.dual.sparse_gram import SparseGram
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -51,6 +55,13 @@ class Curvature(ABC):
     @abstractmethod
     def log_det(self) -> float:
         """Return the log of the product of H's nonzero eigenvalues."""
+
+    @property
+    def row_variance(self) -> Array:
+        """The diagonal of F Fᵀ."""
+        if sparse.issparse(self.matrix):
+            return self.matrix.power(2) @ self.scale**2
+        return np.einsum("ij,ij,j->i", self.matrix, self.matrix, self.scale**2)
 
     def times(self, columns: Array) -> Array:
         used = np.isfinite(self.diagonal)[:, None]
@@ -138,7 +149,7 @@ class SparseCurvature(Curvature):
 
     @cached_property
     def _row_weight(self) -> Array:
-        spread = self.matrix.power(2) @ self.scale**2 + (1e-3 * self.unit) ** 2
+        spread = self.row_variance + (LEAST_SPREAD * self.unit) ** 2
         floor = np.where(self.hard, _SPARSE_FLOOR * spread, 0)
         return 1 / np.sqrt(np.maximum(self.diagonal, floor))
 

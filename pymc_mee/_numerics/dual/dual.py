@@ -1,4 +1,9 @@
-"""The convex dual D(λ) = log 𝒫(λ) + Σ log 𝒬(λ) + λ·y, whose minimum meets the balances."""
+"""The convex dual D(λ) = log 𝒫(λ) + Σ log 𝒬(λ) + λ·y, whose minimum meets the balances.
+
+𝒫 = E₀ exp(−λ·φ) and 𝒬 = E₀ exp(−λ ξ) are the normalisers of P* and Q*. The gradient of D is
+y − E[φ] − E[ξ], and its Hessian is Cov(φ) + Cov(ξ), all under the tilt. By Farkas's lemma the data
+are infeasible if some direction d has d·y < min d·(φ + ξ); D then falls without end along d.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +14,20 @@ import numpy as np
 from scipy import sparse
 
 from pymc_mee._numerics.dual.curvature import Curvature
-from pymc_mee._numerics.dual.factorizations import CONSISTENT
+from pymc_mee._numerics.dual.factorizations import CONSISTENT, row_chunks
 from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, sparse_root, times_root
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
 from pymc_mee._utils.typing import Array, Matrix
 
 EPS = float(np.finfo(float).eps)
+_ROUNDING = 4 * EPS  # of a sum of a few terms, relative to their size
+_CONSTANT = 1e-12  # a variation below this share of a row's magnitude is mere rounding
+_DISTINCT = 64 * EPS  # of its magnitude, for a target to differ from an end of φ
+_PINNED = 10.0  # an exact balance's unit is at most this many times its distance from an end of φ
+_SATURATED = 1e-14  # the least tilted sd of noise, as a share of its own, keeps weights finite
+_DAMPED = 1e-4  # the sd, in units, by which an inequality on a constant row is damped
+_REDUNDANT = 1e3  # tolerances: along a direction with a narrower range, nothing varies
 
 
 class Move(NamedTuple):
@@ -40,7 +52,7 @@ class Balances:
         self.target = observed - baseline - noise.center
         self.magnitude = np.abs(observed) + np.abs(baseline)
         self.noiseless = noise.scale == 0
-        self.least_variance = (1e-14 * noise.scale) ** 2  # keeps a saturated row's weight finite
+        self.least_variance = (_SATURATED * noise.scale) ** 2
         self.coupled = noise.grouped
         # An inequality confines its multiplier to the half-line of this sign.
         rows = np.flatnonzero(self.noiseless)
@@ -101,7 +113,7 @@ class DualPoint:
         size = self.dual.balances.magnitude + self.dual.unit
         for term, moments in zip(self.dual.terms, self.terms, strict=True):
             size = size + _absolute_product(term.design, np.abs(moments.mean))
-        return 4 * EPS * size
+        return _ROUNDING * size
 
     @cached_property
     def roots(self) -> list[Matrix]:
@@ -122,7 +134,7 @@ class DualPoint:
         matrix, scale = _side_by_side(designs, roots, len(unit))
         if damping:
             rows = balances.inequalities
-            diagonal[rows] = damping * (matrix[rows] ** 2 @ scale**2 + (1e-4 * unit[rows]) ** 2)
+            diagonal[rows] = damping * (matrix[rows] ** 2 @ scale**2 + (_DAMPED * unit[rows]) ** 2)
         diagonal[left_out] = np.inf
         return Curvature.of(matrix, scale, diagonal, hard, unit)
 
@@ -135,12 +147,22 @@ class Dual:
 
     @cached_property
     def unit(self) -> Array:
-        """Each row's natural size: its noise, or else the spread of φ, or else its value."""
+        """Each row's natural size: its noise, or else the spread of φ, or else its value.
+
+        The spread is that under the tilt which meets the balance, as far as it can be foreseen.
+        There E|φ − y| is at most twice the distance from y to either end of φ's range, however far
+        the other end lies and however much that adds to the spread under the prior.
+        """
         unit = np.array(self.balances.noise.scale, dtype=float)
         rows = np.flatnonzero(self.balances.noiseless)
         if rows.size:
-            spread = np.sqrt(sum((term.spread(rows) ** 2 for term in self.terms), 0 * unit[rows]))
-            unit[rows] = natural_size(spread, self.balances.magnitude[rows])
+            magnitude = self.balances.magnitude[rows]
+            extents = np.array([np.zeros((3, len(rows))), *(t.extent(rows) for t in self.terms)])
+            spread = np.linalg.norm(extents[:, 0], axis=0)
+            gaps = np.abs(extents[:, 1:].sum(axis=0) - self.balances.target[rows])
+            apart = (gaps > _DISTINCT * magnitude) & (spread > _CONSTANT * magnitude)
+            room = gaps.min(axis=0, where=apart, initial=np.inf)
+            unit[rows] = np.minimum(natural_size(spread, magnitude), _PINNED * room)
         return unit
 
     def at(self, position: Move) -> DualPoint:
@@ -158,11 +180,22 @@ class Dual:
             eta[: len(leading)] = leading
         return Move(multipliers, etas)
 
+    def is_lifted(self, move: Move) -> bool:
+        """Say whether each η is the image of λ, but for the rounding of that product."""
+        size = np.abs(move.multipliers)
+        return all(
+            np.all(
+                np.abs(eta - term.design.T @ move.multipliers)
+                <= CONSISTENT * _absolute_product(term.design, size, transposed=True)
+            )
+            for term, eta in zip(self.terms, move.etas, strict=True)
+        )
+
     def moved(self, start: Move, step: Move, length: float) -> DualPoint:
         multipliers = start.multipliers + length * step.multipliers
         rows = self.balances.inequalities
         # Rounding may carry a multiplier that lands on 0 a little past it.
-        landed = np.abs(multipliers[rows]) <= 4 * EPS * np.abs(start.multipliers[rows])
+        landed = np.abs(multipliers[rows]) <= _ROUNDING * np.abs(start.multipliers[rows])
         multipliers[rows[landed]] = 0
         etas = [eta + length * change for eta, change in zip(start.etas, step.etas, strict=True)]
         return self.at(Move(multipliers, etas))
@@ -175,7 +208,7 @@ class Dual:
         """
         multipliers, balances = direction.multipliers, self.balances
         size = np.abs(multipliers)
-        tolerance = float(size @ (CONSISTENT * self.unit + 4 * EPS * balances.magnitude))
+        tolerance = float(size @ (CONSISTENT * self.unit + _ROUNDING * balances.magnitude))
         if not 0 < tolerance < np.inf:
             return np.inf
 
@@ -189,20 +222,22 @@ class Dual:
                     total += term.lowest(sign * eta, tolerance)[0] @ (sign * eta)
             return float(total)
 
-        # direction·target, rebuilt from a point that nearly balances, where nothing cancels
-        height = multipliers @ (near.gradient + near.noise.mean)
-        for eta, moments in zip(direction.etas, near.terms, strict=True):
-            height += eta[: len(moments.mean)] @ moments.mean
+        height = multipliers @ balances.target
+        if _ROUNDING * size @ np.abs(near.gradient) < tolerance:
+            # The same, rebuilt from a point that nearly balances, where nothing cancels.
+            height = multipliers @ (near.gradient + near.noise.mean)
+            for eta, moments in zip(direction.etas, near.terms, strict=True):
+                height += eta[: len(moments.mean)] @ moments.mean
         margin = (height - least(1)) / tolerance
         # Along a redundant combination of balances nothing varies, so nothing is on a boundary.
-        if abs(margin) <= 1 and -least(-1, True) - least(1, True) < 1e3 * tolerance:
+        if abs(margin) <= 1 and -least(-1, True) - least(1, True) < _REDUNDANT * tolerance:
             return np.inf
         return float(margin) if np.isfinite(margin) else np.inf
 
 
 def natural_size(spread: Array, magnitude: Array) -> Array:
     """Return the spread of each row, or its magnitude where the spread is mere rounding."""
-    return np.where(spread > 1e-12 * magnitude, spread, np.where(magnitude > 0, magnitude, 1.0))
+    return np.where(spread > _CONSTANT * magnitude, spread, np.where(magnitude > 0, magnitude, 1.0))
 
 
 def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tuple[Matrix, Array]:
@@ -226,8 +261,10 @@ def _stays_sparse(design: Matrix, root: Matrix) -> bool:
     return root.ndim == 2 and sparse.issparse(design) and design.shape[0] > 4 * design.shape[1]
 
 
-def _absolute_product(matrix: Matrix, vector: Array) -> Array:
+def _absolute_product(matrix: Matrix, vector: Array, transposed: bool = False) -> Array:
     if sparse.issparse(matrix):
-        return abs(matrix) @ vector
-    pieces = np.array_split(matrix, 1 + matrix.size // 2**16)
-    return np.concatenate([np.abs(piece) @ vector for piece in pieces])
+        return abs(matrix.T if transposed else matrix) @ vector
+    pieces = list(row_chunks(*matrix.shape))
+    if transposed:
+        return sum(vector[rows] @ np.abs(matrix[rows]) for rows in pieces)
+    return np.concatenate([np.abs(matrix[rows]) @ vector for rows in pieces])

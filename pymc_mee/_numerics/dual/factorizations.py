@@ -1,4 +1,8 @@
-"""Dense factorisations that use normal equations while those are accurate, and no longer."""
+"""Dense factorisations that use normal equations while those are accurate, and no longer.
+
+Cholesky's method on AᵀA squares the condition number. Where too few digits would remain, a ridge
+regression uses Householder QR, and a Gram matrix the pseudoinverse from a truncated SVD.
+"""
 
 from collections.abc import Iterator
 
@@ -13,6 +17,10 @@ _CHUNK_ENTRIES = 2**16  # a piece of the design that stays in cache
 _LEAST_RCOND = 1e-4  # of a Cholesky factor: normal equations then keep eight digits
 _WEAK, _NULL = 1e-6, 1e-12  # singular values of a matrix with unit rows
 CONSISTENT = 1e-9  # redundant balances may disagree by this much of their natural size
+# A constant row holds only rounding, which must not be scaled up to look like a signal.
+LEAST_SPREAD = 1e-3  # of its natural size
+_STIFF = 1e5  # a spread of φ, in noise sds, at which designᵀλ keeps too few digits
+_UNMET_ROUNDING = 1e-28  # the squared share of a right-hand side that a projection may leave
 
 
 def row_chunks(n_rows: int, n_columns: int, least_rows: int = 1) -> Iterator[slice]:
@@ -80,7 +88,7 @@ class Ridge:
     @property
     def is_stiff(self) -> bool:
         """Whether F varies so much more than the noise that λ and η could drift apart."""
-        return bool(np.abs(self._upper).max() > 1e5)
+        return bool(np.abs(self._upper).max() > _STIFF)
 
     def whiten(self, columns: Array) -> Array:
         """Return R⁻ᵀ columns."""
@@ -145,8 +153,7 @@ class SemidefiniteGram:
 
     def __init__(self, root: Array, diagonal: Array, unit: Array) -> None:
         self.root, self._unit = root, unit
-        # A constant row holds only rounding, which must not be scaled up to look like a signal.
-        floor = np.where(diagonal > 0, diagonal, (1e-3 * unit) ** 2)
+        floor = np.where(diagonal > 0, diagonal, (LEAST_SPREAD * unit) ** 2)
         self._norm = np.sqrt(np.einsum("ij,ij->i", root, root) + floor)
         noisy = np.flatnonzero(diagonal)
         self._upper = None
@@ -179,7 +186,9 @@ class SemidefiniteGram:
         solution = self._left @ (parts / singular**2)
         if rounding is not None:
             allowed = (CONSISTENT * self._unit + rounding)[:, None] / norm
-            if np.sum(unmet**2) > np.sum(np.abs(unmet) * allowed) + 1e-28 * np.sum(parts**2):
+            if np.sum(unmet**2) > np.sum(np.abs(unmet) * allowed) + _UNMET_ROUNDING * np.sum(
+                parts**2
+            ):
                 solution += (unmet - self._left @ (self._left.T @ unmet)) / _NULL**2
         return solution / norm, self._right.T @ (parts / singular)
 

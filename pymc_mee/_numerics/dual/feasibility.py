@@ -1,20 +1,33 @@
-"""Decide whether a stopped descent means infeasible data, and tell the user what would help."""
+"""Decide whether a stopped descent means infeasible data, and tell the user what would help.
+
+A conflict needs a proof: a separating direction, from the descent or from the prices of a linear
+programme. The remedy is the least widening, first of the exact and one-sided ("hard") balances and
+then of the intervals of noise ("soft").
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mee._numerics.dual.dual import Dual
+from pymc_mee._numerics.dual.dual import Dual, DualPoint
 from pymc_mee._numerics.dual.newton import Descent
-from pymc_mee._numerics.dual.widening import Reach, Widening
+from pymc_mee._numerics.dual.widening import MOST_WORK, Reach, Slack, Widening
 from pymc_mee._utils.errors import InfeasibleError
 from pymc_mee._utils.typing import Array, Label
 from pymc_mee._utils.weights import largest
 
 _HEADROOM = 1.05  # the least widening only reaches the boundary
-_CLEARLY = 1e-8
-_NAMED = 8
+_RESERVED = 1.02  # the part of that headroom which widening the noise may not count on
+_CLEARLY = 1e-8  # a factor on the noise this near 1 is the programme's own inexactness
+_NO_SLACK = 1e-9  # and so is this half-width, in a balance's unit
+_INTERIOR = 1 - 1e-5  # noise that could shrink by this factor is not at its boundary
+_FAR_OUTSIDE = -1e4  # a margin that the programme cannot have missed on the same points
+_INVOLVED = 1e-3  # the least weight of a row in a conflict, as a share of the greatest
+_WORTH_NAMING = 0.01  # likewise, for the message
+_OFF_BOUNDARY = 1e-3  # the half-width, in units, that takes data off a boundary
+_MOST_CONFLICTS = 12  # told apart in one block; the rest are widened together
+_NAMED, _LISTED = 8, 1000  # observations in the message, and in the attribute
 
 
 class Conflict(NamedTuple):
@@ -23,7 +36,8 @@ class Conflict(NamedTuple):
     certificate: Array
     weights: Array  # each row's share in the conflict
     noise_factor: float | None = None
-    half_width: float | None = None
+    half_width: float | None = None  # one for all hard balances
+    half_widths: Array | None = None  # or one for each, which is 0 outside the conflict
     on_boundary: bool = False
 
 
@@ -33,91 +47,141 @@ def proven_conflict(descent: Descent) -> Conflict:
     return Conflict(certificate, np.abs(certificate) * descent.point.dual.unit)
 
 
+class _Remedies:
+    """The widenings for one block, and the `proof` of a conflict if one turns up."""
+
+    def __init__(self, dual: Dual, widening: Widening, last: DualPoint) -> None:
+        noise, self._unit, self._widening = dual.balances.noise, dual.unit, widening
+        self._lower, self._upper = lower, upper = (
+            np.array([noise.lower, noise.upper]) - noise.center
+        )
+        self.soft = np.isfinite(upper - lower) & (upper > lower)
+        self.hard = ~self.soft & (np.isfinite(lower) | np.isfinite(upper))
+        # E[φ] at the last iterate is within reach, so the slack that it needs is always enough.
+        self._left = last.gradient + last.noise.mean
+        self.proof: Array | None = None
+
+    def _least(self, rows: Array, rate: Array, decisive: float) -> Slack | None:
+        """Return the least slack for the flagged rows alone."""
+        ends = np.where(rows, self._lower, -np.inf), np.where(rows, self._upper, np.inf)
+        return self._widening.least(*ends, rows * rate, decisive)
+
+    def half_widths(self) -> tuple[float | None, Array | None]:
+        """Return one half-width that serves every hard balance, and one for each."""
+        hard, unit = self.hard, self._unit
+        if not hard.any():
+            return None, None
+        slack = self._least(hard, unit, _NO_SLACK)
+        if slack is None:
+            breach = np.maximum(self._lower - self._left, self._left - self._upper)
+            each = np.where(hard, np.maximum(breach, 0), 0)
+            common = each.max()
+        else:
+            common = slack.enough * unit[hard].max()
+            each = hard * slack.enough * unit
+        if not np.any(each > _NO_SLACK * unit):
+            return None, None
+        if slack is not None:
+            self.proof = slack.certificate if slack.needed > 0 else None
+            each = self._confined(slack)
+            # The programme wants a slack near 1, so it is measured in the conflict's own unit.
+            size = (np.abs(slack.certificate) @ unit) / np.abs(slack.certificate).sum()
+            size *= min(1.0, 1e3 * slack.enough)
+            if absolute := self._least(hard, np.full(len(unit), size), 0.0):
+                common = min(common, absolute.enough * size)
+        return float(_rounded_up(min(common, each.max()))), _rounded_up(each)
+
+    def _confined(self, first: Slack) -> Array:
+        """Return half-widths that leave alone the balances which are in no conflict.
+
+        Conflicts are set aside, worst first, until the rest can be met. Each keeps the size that it
+        had then, and one factor on all those sizes makes them hold together.
+        """
+        unit, rate, slack = self._unit, np.zeros(len(self._unit)), first
+        for _ in range(_MOST_CONFLICTS):
+            rate += _involved(np.abs(slack.certificate) * unit) * slack.enough * unit
+            rest = self.hard & (rate == 0)
+            following = self._least(rest, unit, _NO_SLACK) if rest.any() else None
+            slack = following or slack
+            if following is None or following.enough <= _NO_SLACK:
+                break
+        if slack.enough > _NO_SLACK:
+            rate += rest * slack.enough * unit
+        joint = self._least(self.hard, rate, 0.0)
+        return self.hard * first.enough * unit if joint is None else joint.enough * rate
+
+    def noise_factor(self, half_widths: Array | float) -> float:
+        """Return the least factor on the noise, once the hard balances have these half-widths."""
+        soft, relief = self.soft, self.hard * half_widths / _RESERVED
+        lower, upper = self._lower - relief, self._upper + relief
+        middle, half = np.where(soft, [(lower + upper) / 2, (upper - lower) / 2], 0)
+        ends = np.where(soft, middle, lower), np.where(soft, middle, upper)
+        slack = self._widening.least(*ends, half, 1 + _CLEARLY)
+        if slack is None:
+            return float((np.abs(self._left - middle)[soft] / half[soft]).max())
+        if self.proof is None and slack.needed > 1 and slack.enough > 1 + _CLEARLY:
+            self.proof = slack.certificate
+        return slack.enough
+
+
 def find_conflict(
     descent: Descent,
     proven: bool,
     dual: Dual,
     reach: Reach | None = None,
     tick: Callable[[], None] = lambda: None,
+    work: float = MOST_WORK,
 ) -> Conflict | None:
-    """Return the conflict behind a descent that could not go on, or None if none is proven."""
-    noise, unit = dual.balances.noise, dual.unit
-    lower, upper = noise.lower - noise.center, noise.upper - noise.center
-    soft = np.isfinite(upper - lower) & (upper > lower)
-    hard = ~soft & (np.isfinite(lower) | np.isfinite(upper))
+    """Return the conflict behind a descent that could not go on, or None if none is proven.
+
+    Once the `work` is spent, the remedies still hold but are no longer the least.
+    """
     direction = descent.direction if proven else descent.point.position
-    certificate = direction.multipliers
-    widening = Widening(dual, certificate, reach, tick)
-    # E[φ] at the last iterate is within reach, so the slack that it needs is always enough.
-    left = descent.point.gradient + descent.point.noise.mean
-    factor = half_width = None
-    certain = interior = False
-
-    if hard.any():
-        ends = np.where(hard, lower, -np.inf), np.where(hard, upper, np.inf)
-        slack = widening.least(*ends, hard * unit, _CLEARLY / 10)
-        if slack is None or slack.enough > _CLEARLY / 10:
-            half_width = np.maximum(ends[0] - left, left - ends[1]).max()
-            if slack is not None:
-                half_width = slack.enough * unit[hard].max()
-                if slack.needed > 0:
-                    certificate, certain = slack.certificate, True
-                # One half-width serves rows of any unit; measure it in that of the conflict.
-                size = (np.abs(slack.certificate) @ unit) / np.abs(slack.certificate).sum()
-                size *= min(1.0, 1e3 * slack.enough)
-                if absolute := widening.least(*ends, hard * size, 0.0):
-                    half_width = min(half_width, absolute.enough * size)
-            if np.any(half_width > _CLEARLY / 10 * unit[hard]):
-                half_width = _rounded_up(half_width)
-                lower, upper = lower - hard * half_width / 1.02, upper + hard * half_width / 1.02
-            else:
-                half_width, certain, certificate = None, False, direction.multipliers
+    widening = Widening(dual, direction.multipliers, reach, tick, work)
+    remedies = _Remedies(dual, widening, descent.point)
+    soft, hard = remedies.soft, remedies.hard
+    half_width, half_widths = remedies.half_widths()
+    factor, interior = None, False
     if soft.any():
-        middle, half = (
-            np.where(soft, (lower + upper) / 2, 0),
-            np.where(soft, (upper - lower) / 2, 0),
-        )
-        ends = np.where(soft, middle, lower), np.where(soft, middle, upper)
-        slack = widening.least(*ends, half, 1 + _CLEARLY)
-        enough = (np.abs(left - middle)[soft] / half[soft]).max() if slack is None else slack.enough
-        interior = enough < 1 - 1e3 * _CLEARLY and not hard.any()
-        if enough > 1 + _CLEARLY:
-            factor = _rounded_up(enough)
-            if slack is not None and slack.needed > 1 and not certain:
-                certificate, certain = slack.certificate, True
-    if not certain and (interior or not proven):
-        return None
+        enough = remedies.noise_factor(half_width or 0.0)
+        if half_widths is not None and np.any(half_widths[hard] != half_width):
+            enough = max(enough, remedies.noise_factor(half_widths))
+        interior = enough < _INTERIOR and not hard.any()
+        factor = float(_rounded_up(enough)) if enough > 1 + _CLEARLY else None
 
-    weights = np.abs(certificate) * unit
-    furthest = dual if reach is None or certain else reach(certificate, True)
-    margin = -np.inf if certain else furthest.margin(furthest.lift(*direction), descent.point)
+    if remedies.proof is not None:
+        certificate, margin = remedies.proof, -np.inf
+    elif interior or not proven:
+        return None
+    else:
+        certificate = direction.multipliers
+        furthest = dual if reach is None else reach(certificate, True)
+        margin = furthest.margin(furthest.lift(*direction), descent.point)
+    weights = np.abs(certificate) * dual.unit
     if (factor or half_width) and margin < -1:
-        return Conflict(certificate, weights, factor, half_width)
-    if margin > 1 or (reach is not None and margin < -1e4):
+        return Conflict(certificate, weights, factor, half_width, half_widths)
+    if margin > 1 or (reach is not None and margin < _FAR_OUTSIDE):
         return None  # the data were reached on points that the descent had not seen
-    involved = weights > 1e-3 * weights.max()
-    return Conflict(
-        certificate,
-        weights,
-        _HEADROOM if np.any(involved & soft) else None,
-        _rounded_up(1e-3 * unit[involved & hard].min()) if np.any(involved & hard) else None,
-        on_boundary=margin >= -1,
-    )
+    involved = _involved(weights)
+    factor = _HEADROOM if np.any(involved & soft) else None
+    conflict = Conflict(certificate, weights, factor, on_boundary=margin >= -1)
+    if not np.any(involved & hard):
+        return conflict
+    each = _rounded_up(_OFF_BOUNDARY * dual.unit * (involved & hard))
+    return conflict._replace(half_width=float(each[each > 0].min()), half_widths=each)
 
 
 def infeasible_error(
     conflicts: Sequence[tuple[Array, Conflict]], n_rows: int, label: Label, on_draws: bool = False
 ) -> InfeasibleError:
     """Describe the conflicts of independent blocks, each given with its rows."""
-    certificate, weights = np.zeros((2, n_rows))
+    certificate, weights, half_widths = np.zeros((3, n_rows))
     for rows, conflict in conflicts:
         certificate[rows] = conflict.certificate / conflict.weights.max()
         weights[rows] = conflict.weights / conflict.weights.max()
-    involved = largest(weights, 1000, above=0.01)
-    observations = [label(int(row)) for row in involved]
-    names = ", ".join(observations[:_NAMED])
-    if len(observations) > _NAMED:
-        names += f" and {np.count_nonzero(weights > 0.01) - _NAMED} more"
+        half_widths[rows] = 0 if conflict.half_widths is None else conflict.half_widths
+    observations = [label(int(row)) for row in largest(weights, _LISTED, above=_WORTH_NAMING)]
+    names = _listing(observations[:_NAMED], np.count_nonzero(weights > _WORTH_NAMING))
     factor = max((c.noise_factor for _, c in conflicts if c.noise_factor), default=None)
     half_width = max((c.half_width for _, c in conflicts if c.half_width), default=None)
     on_boundary = all(conflict.on_boundary for _, conflict in conflicts)
@@ -136,7 +200,11 @@ def infeasible_error(
         )
     remedies = [f"widen the noise by a factor of {factor:g}"] if factor else []
     if half_width:
-        remedies.append(f"give the exact or one-sided balances a half-width of {half_width:g}")
+        widened = np.flatnonzero(half_widths)
+        first = widened[np.argsort(-weights[widened], kind="stable")[:_NAMED]]
+        each = [f"{half_widths[row]:g} for {label(int(row))}" for row in first]
+        rest = " (see this error's `half_widths`)" * (len(widened) > _NAMED)
+        remedies.append(f"allow a half-width of {_listing(each, len(widened))}{rest}")
     broaden = "add draws that cover them" if on_draws else "widen the parameters' bounds"
     remedy = " and ".join(remedies) or "widen the noise"
     return InfeasibleError(
@@ -145,10 +213,19 @@ def infeasible_error(
         observations=observations,
         noise_factor=factor,
         half_width=half_width,
+        half_widths=half_widths if half_width else None,
         on_boundary=on_boundary,
     )
 
 
-def _rounded_up(least: float) -> float:
+def _listing(first: Sequence[str], count: int) -> str:
+    return ", ".join(first) + f" and {count - len(first)} more" * int(count > len(first))
+
+
+def _involved(weights: Array) -> Array:
+    return weights > _INVOLVED * weights.max()
+
+
+def _rounded_up(least: Array | float) -> Array:
     """Add headroom, and keep three digits."""
-    return float(f"{_HEADROOM * least:.3g}")
+    return np.char.mod("%.3g", _HEADROOM * np.asarray(least)).astype(float)

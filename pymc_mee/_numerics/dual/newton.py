@@ -1,4 +1,10 @@
-"""Damped Newton descent on the dual: the one solver behind every estimate."""
+"""Damped Newton descent on the dual: the one solver behind every estimate.
+
+Each step is δ = −H⁻¹g, shortened or lengthened by a line search. Its size is the squared Newton
+decrement gᵀH⁻¹g, twice the fall in D that it foresees (Boyd and Vandenberghe, Convex Optimization).
+Inside the reachable set the decrement falls quadratically. Towards a boundary the balances close
+too, but each step leaves 1/e of it, which tells the two apart.
+"""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -7,12 +13,28 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_mee._numerics.dual.dual import Dual, DualPoint, Move
-from pymc_mee._numerics.dual.line_search import line_search
+from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
 
-_BALANCED = 1e-10  # in each row's natural unit; looser where many rows average it out
+_BALANCED = 1e-10  # in each row's natural unit
+_FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
 _BALANCED_IF_STALLED = 1e-7
+_BALANCED_AT_FLOOR = 1e-3  # where a wide spread of φ magnifies the rounding in the exponent
+_ROUNDINGS = 30  # the multiple of its foreseen rounding that a stalled balance may keep
+
+# Decrements
+_NEAR = 1e-4  # P* is within a hundredth of an sd of the solution
+_FLOOR = 1e-14  # the rounding of D itself
+_SPENT = 1e-24  # a step would change nothing, unless the balances say otherwise
+
+# Shares of the last decrement, or of the first slope, that a step leaves; a boundary leaves 1/e
+_BRISK, _STALLED = 0.2, 0.7
+_LEVEL, _STILL_FALLING = 0.15, 0.3
+
+_MOST_STALLS = 30
+_SHEDDING = 0.8  # a row that keeps less of its sd over a step is still losing an outlier
 _MOST_REPAIRS = 60
+_REPAIRED, _WORTH_REPAIRING = 0.1, 0.02  # D's excess over its old level, and its fall in a step
 
 
 class Status(Enum):
@@ -40,32 +62,41 @@ def minimize(
 ) -> Descent:
     """Descend from `start`, calling `tick` before each step."""
     point, previous, stalls = start, np.inf, 0
-    balanced = _BALANCED * np.clip(len(start.noise.eta) / 1000, 1, 100)
+    balanced = _BALANCED * np.clip(len(start.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING)
+    spread = np.zeros(1)  # at the last stall
     for iteration in range(1, most_steps + 1):
         tick()
         step = newton_step(point)
         status, direction = None, step.move
-        if not 1e-24 < step.decrement < np.inf:
+        spent = step.decrement <= _SPENT and point.imbalance.max() <= balanced
+        if spent or not 0 < step.decrement < np.inf:
             status = _verdict_at_stall(point, step)
         else:
             trial = line_search(point, step.move, step.decrement, start)
-            point = trial.point
-            # Near a boundary the balances close too, but each step leaves 1/e of the slope.
-            brisk = trial.length == 1 and step.decrement < 0.2 * previous
-            settling = brisk and abs(trial.slope) < 0.15 and step.decrement < 1e-4
-            stalls = stalls + 1 if 0.7 * previous < step.decrement < 1e-4 else 0
+            point, near = trial.point, step.decrement < _NEAR
+            brisk = trial.length == 1 and step.decrement < _BRISK * previous
+            settling = brisk and near and abs(trial.slope) < _LEVEL
+            stalls = stalls + 1 if near and step.decrement > _STALLED * previous else 0
             previous = step.decrement
             if settling and point.imbalance.max() < balanced:
                 status = Status.CONVERGED
-            elif (not brisk or trial.slope < -0.3) and (
+            elif (not brisk or trial.slope < -_STILL_FALLING) and (
                 blocking := _separating(point, step.move, point.position)
             ):
                 status, direction = Status.BLOCKED, blocking
-            elif trial.drift > 0.5:
+            elif trial.drift > FAR_ENOUGH:
                 status = Status.MOVED
-            elif trial.length == 0 or stalls:
+            elif trial.length == 0:
                 status = _verdict_at_stall(point, step)
-                if status is Status.STUCK and trial.length > 0 and stalls < 30:
+            elif stalls:
+                # While the tilt sheds an outlier's weight, that holds the steps back, and neither
+                # D nor the balances move. Only the spread shows progress.
+                before, spread = spread, np.sqrt(step.curvature.row_variance)
+                shedding = np.any(spread < _SHEDDING * before)
+                settled = not shedding and stalls > 1
+                stalls = 1 if shedding else stalls
+                status = _verdict_at_stall(point, step, settled)
+                if status is Status.STUCK and stalls < _MOST_STALLS:
                     status = None
         if status is not None:
             return Descent(status, point, direction, iteration)
@@ -73,14 +104,14 @@ def minimize(
 
 
 def warm_start(dual: Dual, guess: Move) -> DualPoint:
-    """Return a good point near a solution of some other problem."""
+    """Return a good point near a guess, whose η need not be the images of its λ."""
     multipliers = guess.multipliers.copy()
     rows, sign = dual.balances.inequalities, dual.balances.sign
     multipliers[rows[sign * multipliers[rows] < 0]] = 0
     point = dual.at(Move(multipliers, guess.etas))
     if point.value < np.inf:
         point = dual.moved(point.position, reconciling_step(point), 1.0)
-    else:
+    if not (point.value < np.inf and dual.is_lifted(point.position)):
         point = dual.at(dual.lift(multipliers))
     return point if point.value <= 0 else retreat(dual.at(dual.origin()), point)
 
@@ -104,7 +135,7 @@ def repair(point: DualPoint, level: float) -> DualPoint:
         if not 0 < step.decrement < np.inf:
             break
         before, point = point.value, line_search(point, step.move, step.decrement, None).point
-        if point.value < level + 0.1 or not before - point.value > 0.02:
+        if point.value < level + _REPAIRED or not before - point.value > _WORTH_REPAIRING:
             break
     return point
 
@@ -115,10 +146,14 @@ def _separating(point: DualPoint, *directions: Move) -> Move | None:
     )
 
 
-def _verdict_at_stall(point: DualPoint, step: Step) -> Status:
-    """Accept a point that cannot be improved if only rounding keeps it from balance."""
-    allowed = _BALANCED_IF_STALLED + 30 * point.rounding / point.dual.unit
-    if 0 < step.decrement < 1e-14:  # rounding in the exponent, magnified by a wide spread of φ
-        allowed += 1e-3
-    balanced = step.decrement < 1e-4 and np.all(point.imbalance <= allowed)
+def _verdict_at_stall(point: DualPoint, step: Step, settled: bool = True) -> Status:
+    """Accept a point that cannot be improved if only rounding keeps it from balance.
+
+    Rounding excuses nothing until the spread of φ under the tilt has `settled`.
+    """
+    allowed = _BALANCED_IF_STALLED
+    if settled:
+        allowed += _ROUNDINGS * point.rounding / point.dual.unit
+        allowed += _BALANCED_AT_FLOOR * (0 < step.decrement < _FLOOR)
+    balanced = step.decrement < _NEAR and np.all(point.imbalance <= allowed)
     return Status.CONVERGED if balanced else Status.STUCK

@@ -1,4 +1,8 @@
-"""Solves with a sparse positive definite matrix, by the method that its pattern suits."""
+"""Solves with a sparse positive definite matrix, by the method that its pattern suits.
+
+The envelope after a reverse Cuthill-McKee ordering foretells the fill-in of a sparse LU. Where that
+is large, conjugate gradients with a Jacobi preconditioner take its place.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -13,6 +17,8 @@ from pymc_mee._utils.typing import Array, Matrix
 _SMALL = 200  # an order below which dense factors are quickest, whatever the pattern
 _ITERATIVE, _LARGEST_DENSE = 1000, 16_000
 _MOST_ITERATIONS, _MOST_COLUMNS = 1000, 8
+_FULL = 0.1  # the share of filled entries from which sparse factors save nothing
+_CONVERGED = 1e-13  # the relative residual at which iteration is as good as factors
 
 
 class SparseGram:
@@ -28,7 +34,7 @@ class SparseGram:
         matrix = self._matrix
         place = np.argsort(reverse_cuthill_mckee(matrix, symmetric_mode=True))
         widths = place - np.minimum.reduceat(place[matrix.indices], matrix.indptr[:-1])
-        return bool(widths.sum() > 0.1 * self._size**2)
+        return bool(widths.sum() > _FULL * self._size**2)
 
     @cached_property
     def _factors(self) -> tuple[Callable[[Array], Array], Array]:
@@ -43,7 +49,7 @@ class SparseGram:
         if self._iterates and rhs.shape[1] <= _MOST_COLUMNS:
             jacobi = sparse.diags_array(1 / self._matrix.diagonal())
             runs = [
-                cg(self._matrix, column, rtol=1e-13, maxiter=_MOST_ITERATIONS, M=jacobi)
+                cg(self._matrix, column, rtol=_CONVERGED, maxiter=_MOST_ITERATIONS, M=jacobi)
                 for column in rhs.T
             ]
             self._iterates = not any(failed for _, failed in runs)

@@ -1,4 +1,8 @@
-"""The Newton direction, with inequalities kept on their side of zero."""
+"""The Newton direction, with inequalities kept on their side of zero.
+
+It minimises g·δ + δᵀHδ / 2 subject to sign·(λ + δ) ≥ 0 on the inequalities. Where the free minimum
+breaks one, the dual of that quadratic programme is a non-negative least-squares problem.
+"""
 
 from typing import NamedTuple
 

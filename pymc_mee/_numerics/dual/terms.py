@@ -11,6 +11,7 @@ from pymc_mee._numerics.laws.base import Law
 from pymc_mee._utils.typing import Array, Matrix
 
 _LARGEST_DENSE_ROOT = 1000
+_FAR = 1e200  # stands in for an infinite end, so that a zero slope times it is zero
 
 
 class TermMoments(NamedTuple):
@@ -47,8 +48,11 @@ class Term(ABC):
         """
 
     @abstractmethod
-    def spread(self, rows: Array) -> Array:
-        """Return the typical variation of the given rows of φ, before any tilt."""
+    def extent(self, rows: Array) -> Array:
+        """Return the typical spread of some rows of φ before any tilt, and about their range.
+
+        The result is ``(3, len(rows))``: the spreads, the lowest values and the highest.
+        """
 
     def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
         """Return how far the tilt has moved; beyond 1, nodes chosen at `anchor` are not trusted."""
@@ -76,8 +80,15 @@ class LinearTerm(Term):
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         return extreme_point(self.law, direction, self.law.scale, negligible)[None]
 
-    def spread(self, rows: Array) -> Array:
-        return np.sqrt(self.design[rows] ** 2 @ self.law.scale**2)
+    def extent(self, rows: Array) -> Array:
+        design, law = self.design[rows], self.law
+        lower, upper = np.clip([law.lower - law.center, law.upper - law.center], -_FAR, _FAR)
+        rising = (design + abs(design)) / 2
+        falling = design - rising
+        spread = np.sqrt(design**2 @ law.scale**2)
+        return np.array(
+            [spread, rising @ lower + falling @ upper, rising @ upper + falling @ lower]
+        )
 
 
 def tolerance_unit(law: Law) -> Array:

@@ -1,7 +1,8 @@
 """The least widening of the noise that makes the data feasible, by linear programming.
 
-Rows and points of φ enter the programme only as they are needed. Its solution is a mixture of
-real points that meets the widened balances, which proves that the widening works.
+It is a Chebyshev fit over the convex hull of φ. Rows and points of φ enter the programme only as
+they are needed (row and column generation). Its solution is a mixture of real points that meets the
+widened balances, which proves that the widening works.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,10 @@ type Reach = Callable[[Array, bool], Dual]  # a direction and thoroughness -> th
 _MOST_ROUNDS = 150
 _NEW_ROWS, _NEW_POINTS = 60, 8
 _CLOSE = 0.01  # the relative gap between the bounds at which to stop
-_TINY = 1e-9
+_TINY = 1e-9  # a breach of a balance, in its unit, that is the programme's own inexactness
+_TOLERANCES = (1e-10, 1e-7)  # of the simplex method: the tightest that it takes, then its default
+MOST_WORK = 3e10  # entries of the programme times simplex steps: some tens of seconds
+_SET_UP = 50  # the steps that building a programme is worth
 
 
 class Slack(NamedTuple):
@@ -35,8 +39,9 @@ class Widening:
     """Finds the least s with lower − s·rate ≤ target − E[φ] ≤ upper + s·rate."""
 
     def __init__(
-        self, dual: Dual, hint: Array, reach: Reach | None, tick: Callable[[], None]
+        self, dual: Dual, hint: Array, reach: Reach | None, tick: Callable[[], None], work: float
     ) -> None:
+        self._work_left = work
         self._dual, self._reach, self._tick = dual, reach, tick
         self._hint = np.abs(hint) * dual.unit
         self._linear = [term for term in dual.terms if isinstance(term, LinearTerm)]
@@ -48,7 +53,10 @@ class Widening:
         return [term for term in dual.terms if not isinstance(term, LinearTerm)]
 
     def least(self, lower: Array, upper: Array, rate: Array, decisive: float) -> Slack | None:
-        """Return the slack, with its bounds on one side of `decisive` if possible."""
+        """Return the slack, with its bounds on one side of `decisive` if possible.
+
+        Returns None if no slack is enough, or if the work runs out before one is found.
+        """
         unit, target = self._dual.unit, self._dual.balances.target
         bounded = np.flatnonzero(np.isfinite(lower) | np.isfinite(upper))
         rows = bounded[largest(self._hint[bounded], 3 * _NEW_ROWS)]
@@ -122,16 +130,21 @@ class Widening:
         equalities = sparse.lil_array((len(sums), n_variables))
         for row, (columns, weights, _) in enumerate(sums):
             equalities[row, columns] = weights
-        for tolerance in (1e-10, 1e-7):
+        inequalities = sparse.vstack(sides, format="csr")[finite]
+        for tolerance in _TOLERANCES:
+            steps = int(min(self._work_left / (1 + inequalities.nnz), 2**30)) - _SET_UP
+            if steps <= 0:
+                return None
             result = optimize.linprog(
                 np.eye(1, n_variables, n_variables - 1)[0],
-                A_ub=sparse.vstack(sides, format="csr")[finite],
+                A_ub=inequalities,
                 b_ub=limits[finite],
                 A_eq=equalities,
                 b_eq=[total for *_, total in sums],
                 bounds=np.vstack([*bounds, [0, np.inf]]),
-                options={"primal_feasibility_tolerance": tolerance, "time_limit": 30},
+                options={"primal_feasibility_tolerance": tolerance, "maxiter": steps},
             )
+            self._work_left -= (_SET_UP + result.nit) * inequalities.nnz
             if result.success:
                 break
         else:

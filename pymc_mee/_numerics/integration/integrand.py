@@ -20,6 +20,7 @@ _CHUNK_VALUES = 2**19
 _TASK_SECONDS, _MOST_TASKS, _ALWAYS_SHARED = 0.02, 64, 256
 _INSET = 2.0**-46  # nodes stop this short of a face, where φ may be 0/0 or take a step
 _NUDGE = 1e-8
+_FLAT = 1e-6  # a median variation below this share of the upper quartile counts as none
 
 
 class Patch(NamedTuple):
@@ -131,14 +132,16 @@ class Integrand:
             moments = np.minimum(moments, np.sum(finite, axis=0))
         return moments
 
-    def typical_spread(self) -> Array:
-        """Return each row's variation over most of the prior, whatever it does in a corner."""
+    def extent(self) -> Array:
+        """Return `Term.extent` over most of the prior, whatever φ does in a corner."""
         curves = np.concatenate([patch.curves for patch in self.patches(self.pilot()[:64])])
-        curves[:, 0] -= np.median(curves[:, 0], axis=0)
-        sizes = np.einsum("nmr,m->nr", np.abs(curves), self.importance)
+        swing = np.einsum("nmr,m->nr", np.abs(curves[:, 1:]), self.importance[1:])
+        level = curves[:, 0]
+        sizes = np.abs(level - np.median(level, axis=0)) + swing
         middle, typical, peak = np.quantile(sizes, [0.5, 0.75, 1], axis=0, method="nearest")
         # A row that is constant except in one spot is measured by that spot.
-        return np.where(middle > 1e-6 * typical, typical, peak)
+        spread = np.where(middle > _FLAT * typical, typical, peak)
+        return np.array([spread, (level - swing).min(axis=0), (level + swing).max(axis=0)])
 
     def require_finite_faces(self) -> None:
         """Refuse a φ that is infinite on the box's boundary, however slowly it gets there."""

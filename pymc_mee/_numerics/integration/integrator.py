@@ -103,14 +103,10 @@ class Integrator(ABC):
     seed = 0
 
     def __init__(
-        self, integrand: Integrand, basis: Basis, spreads: Array, resources: Resources
+        self, integrand: Integrand, basis: Basis, extent: Array, resources: Resources
     ) -> None:
-        self.integrand, self.basis, self.spreads, self.resources = (
-            integrand,
-            basis,
-            spreads,
-            resources,
-        )
+        self.integrand, self.basis = integrand, basis
+        self.extent, self.resources = extent, resources
         cube_map, law = integrand.cube_map, integrand.factor.law
         self.scale = np.concatenate([cube_map.scale, tolerance_unit(law)])
         self._centre = np.median(cube_map(integrand.pilot())[0], axis=0)

@@ -48,10 +48,10 @@ def new_integrator(
     method = method_for(integrand, tolerance)
     if integrand.cube_map.open_ends.any() and len(integrand.rows):
         Tails(integrand).require_tiltable()
-    spreads = integrand.typical_spread()
+    extent = integrand.extent()
     integrand.require_finite_faces()
     noisy = noise_scale > 0
-    unit = np.where(noisy, noise_scale, natural_size(spreads, np.abs(integrand.baseline)))
+    unit = np.where(noisy, noise_scale, natural_size(extent[0], np.abs(integrand.baseline)))
     if multipliers is not None:  # a row that only rounding moves must not be resolved
         unit[(multipliers == 0) & (unit < 1e-14 * unit.max(initial=0))] = unit.max(initial=0)
     integrand.require_no_crossing(unit)
@@ -64,7 +64,7 @@ def new_integrator(
     elif not noisy.all():
         floor = 1e-13
     floor += 8 * EPS * float(np.linalg.norm(integrand.baseline / unit))
-    integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), spreads, resources)
+    integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), extent, resources)
     integrator.seed = seed
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank

@@ -120,8 +120,8 @@ class NodeDetail(NamedTuple):
 class NodeTerm(Term):
     """A factor of P* as a term of the dual."""
 
-    def __init__(self, design: Matrix, nodes: Nodes, spreads: Array, trust: float) -> None:
-        self.design, self.nodes, self._spreads, self._trust = design, nodes, spreads, trust
+    def __init__(self, design: Matrix, nodes: Nodes, extent: Array, trust: float) -> None:
+        self.design, self.nodes, self._extent, self._trust = design, nodes, extent, trust
 
     def _padded(self, vectors: Array) -> Array:
         missing = self.design.shape[1] - vectors.shape[-1]
@@ -168,8 +168,8 @@ class NodeTerm(Term):
         best = largest(-values, count)
         return self._padded(self.nodes.curve_at(affine[best], best))
 
-    def spread(self, rows: Array) -> Array:
-        return self._spreads[rows]
+    def extent(self, rows: Array) -> Array:
+        return self._extent[:, rows]
 
     def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
         now, then = moments.detail, anchor.detail

@@ -58,14 +58,14 @@ class Adaptation:
         terms: list[Term] = [] if self.linear is None else [self.linear]
         for index, integrator in enumerate(self.integrators):
             used, places = self._places[index]
-            spreads = np.zeros(len(self.rows))
-            spreads[places] = integrator.spreads[used]
+            extent = np.zeros((3, len(self.rows)))
+            extent[:, places] = integrator.extent[:, used]
             design = integrator.basis.design[used]
             if integrator.basis.is_identity or len(places) < len(self.rows) / 4:
                 design = sparse.csr_array(design)
             design = embed(design, places, len(self.rows))
             chosen = integrator.nodes if nodes is None else nodes[index]
-            terms.append(NodeTerm(design, chosen, spreads, integrator.trust))
+            terms.append(NodeTerm(design, chosen, extent, integrator.trust))
         return Dual(self.balances, terms)
 
     def on_factor(self, index: int, multipliers: Array) -> Array:

@@ -181,7 +181,7 @@ class Ensemble:
         roots = []
         for integrator, eta in map(self._live, range(len(self.factors))):
             design = integrator.basis.design
-            term = NodeTerm(design, integrator.nodes, integrator.spreads, integrator.trust)
+            term = NodeTerm(design, integrator.nodes, integrator.extent, integrator.trust)
             roots.append((integrator.integrand.rows, design @ term.root(term.tilt(eta))))
         return roots
 
