@@ -2,12 +2,13 @@
 
 Run with ``uv run python -m benchmarks.honesty``. Cubature is checked against a dense grid that
 shares no code with the package. Particles are checked on sums of small terms whose structure is
-hidden, against the same model solved term by term to 1e-8.
+hidden, against the same model solved term by term to 1e-8, and on coupled curves of two
+weighted means, against a lattice that shares no code with the package.
 """
 
 import numpy as np
 
-from tests.numerics.solver.reference import entangled, fit_box, reference
+from tests.numerics.solver.reference import coupled_trial, entangled, fit_box, reference
 
 SMALL = {
     "decay": lambda t, x, xp: t[0] * xp.exp(-3 * t[1] * x),
@@ -49,12 +50,19 @@ def particle_trial(seed):
     return fit_box(entangled(curve), *box, y, noise, random_seed=seed), exact
 
 
+def coupled_particle_trial(seed):
+    rng = np.random.default_rng([seed, 1])
+    family = list(SMALL.values())[seed % 4]
+    return coupled_trial(family, rng.integers(5, 11), 10 ** rng.uniform(-2, -0.7), seed)
+
+
 def main():
     print("| Method | Trials | Every mean within `mean_error` | Median ratio | Worst error |")
     print("|---|---|---|---|---|")
     for name, trial, count in (
         ("cubature", cubature_trial, 120),
-        ("particles", particle_trial, 40),
+        ("particles, hidden sums", particle_trial, 40),
+        ("particles, coupled", coupled_particle_trial, 40),
     ):
         covered, ratios, worst = 0, [], 0.0
         for fit, exact in map(trial, range(count)):

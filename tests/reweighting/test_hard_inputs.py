@@ -97,6 +97,54 @@ def test_one_huge_draw_shows_in_the_result(solve, normal):
     assert "carry a balance: 1.0, for column 0" in repr(result)
 
 
+@pytest.mark.parametrize("huge", [1e10, 1e20])
+@pytest.mark.parametrize("noise", [0, (0, np.inf)])
+def test_one_huge_draw_hides_no_missed_target(solve, normal, huge, noise):
+    normal[0, 17] = huge
+    result = solve(normal[:1], -0.3, noise)
+    assert result.weights[17] == 0
+    assert result.weights @ normal[0] == pytest.approx(-0.3, rel=1e-6)
+
+
+def test_huge_draws_on_both_sides_under_a_mean_and_a_variance(normal):
+    column = np.append(normal[0], [1e10, -1e10])
+    table = np.column_stack([column, column**2])
+    weights = mee.reweight(table, [0.3, 0.5], noise=0).weights
+    np.testing.assert_allclose(weights @ table, [0.3, 0.5], rtol=1e-8)
+
+
+def test_a_huge_draw_does_not_inflate_the_advice():
+    with pytest.raises(mee.InfeasibleError) as caught:
+        mee.reweight(np.append(np.linspace(0, 1, 99), 1e10), -0.1, noise=0)
+    assert not caught.value.on_boundary
+    assert caught.value.half_width == pytest.approx(0.105)
+
+
+def test_advice_for_an_income_leaves_a_share_alone(dummies):
+    income = np.random.default_rng(2).uniform(2e4, 9e4, N)
+    table, targets = np.column_stack([income, dummies[0]]), [1e5, 0.4]
+    with pytest.raises(mee.InfeasibleError, match=r"half-width of 10\d00 for column 0\.") as caught:
+        mee.reweight(table, targets, noise=0)
+    result = mee.reweight(table, targets, noise=caught.value.half_widths)
+    assert result.fitted[1] == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_following_either_advice_works_in_any_units(seed):
+    rng = np.random.default_rng(seed)
+    units = 10.0 ** rng.integers(-4, 6, 5)
+    table, targets = rng.uniform(size=(40, 5)) * units, rng.uniform(-0.3, 1.3, 5) * units
+    targets[0], noise = 1.2 * units[0], np.array([0, 0, 0, 0, seed % 2 * 0.05]) * units
+    with pytest.raises(mee.InfeasibleError) as caught:
+        mee.reweight(table, targets, noise=noise)
+    error = caught.value
+    assert np.all(error.half_widths < units)
+    for widths in (error.half_widths, error.half_width):
+        widened = np.where(noise > 0, noise * (error.noise_factor or 1), widths)
+        fitted = mee.reweight(table, targets, noise=widened).fitted
+        assert np.all(np.abs(fitted - targets) <= widened + 1e-8 * units)
+
+
 @pytest.mark.parametrize("value", [0.0, 0.1, 3e9])
 def test_a_constant_column(solve, normal, value):
     result = solve([normal[0], np.full(N, value)], [0.3, value])

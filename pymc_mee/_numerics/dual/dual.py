@@ -7,7 +7,7 @@ are infeasible if some direction d has d·y < min d·(φ + ξ); D then falls wit
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -266,5 +266,5 @@ def _absolute_product(matrix: Matrix, vector: Array, transposed: bool = False) -
         return abs(matrix.T if transposed else matrix) @ vector
     pieces = list(row_chunks(*matrix.shape))
     if transposed:
-        return sum(vector[rows] @ np.abs(matrix[rows]) for rows in pieces)
+        return reduce(np.add, (vector[rows] @ np.abs(matrix[rows]) for rows in pieces))
     return np.concatenate([np.abs(matrix[rows]) @ vector for rows in pieces])

@@ -181,7 +181,7 @@ def infeasible_error(
         weights[rows] = conflict.weights / conflict.weights.max()
         half_widths[rows] = 0 if conflict.half_widths is None else conflict.half_widths
     observations = [label(int(row)) for row in largest(weights, _LISTED, above=_WORTH_NAMING)]
-    names = _listing(observations[:_NAMED], np.count_nonzero(weights > _WORTH_NAMING))
+    names = _listing(observations[:_NAMED], int(np.sum(weights > _WORTH_NAMING)))
     factor = max((c.noise_factor for _, c in conflicts if c.noise_factor), default=None)
     half_width = max((c.half_width for _, c in conflicts if c.half_width), default=None)
     on_boundary = all(conflict.on_boundary for _, conflict in conflicts)

@@ -51,6 +51,27 @@ class Cells(NamedTuple):
         return inside.argmax(axis=1)
 
 
+def is_partition(lower: Array, width: Array, levels: Array) -> bool:
+    """Say whether cells fill the cube exactly once, with one step of each discrete axis apiece.
+
+    Then and only then, Σ cells Π axes (f(upper) − f(lower)) is the same as for the whole cube, for
+    any function f. One with random integer values, added modulo 2⁶⁴, tests that without rounding.
+    """
+    if not (lower.shape == width.shape and lower.shape[1:] == levels.shape and np.all(width > 0)):
+        return False
+    rng, volumes = np.random.default_rng(0), np.ones(len(lower) + 1, np.uint64)
+    for start, length, steps in zip(lower.T, width.T, levels, strict=True):
+        edges = np.array([np.append(start, 0), np.append(start + length, 1)])
+        if steps:
+            edges = np.round(edges * steps, 9)
+            if np.any(np.diff(edges[:, :-1], axis=0) != 1):
+                return False
+        distinct, index = np.unique(edges, return_inverse=True)
+        heights = rng.integers(2**64, size=len(distinct), dtype=np.uint64)[index.reshape(2, -1)]
+        volumes *= heights[1] - heights[0]
+    return bool(volumes[:-1].sum() == volumes[-1])
+
+
 def worst_cells(scores: Array, reduction: float) -> Array:
     """Return the cells to halve so that the rest hold a share `reduction` of the error."""
     if not reduction < 1:

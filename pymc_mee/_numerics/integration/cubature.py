@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_mee._numerics.integration.cells import Cells, gather, halved, worst_cells
+from pymc_mee._numerics.integration.cells import Cells, gather, halved, is_partition, worst_cells
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
 from pymc_mee._numerics.integration.nodes import Nodes
@@ -15,6 +15,7 @@ from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
 _ROUGH_ERROR = 0.03  # in sds, while λ is still moving
+_COARSE = 0.3  # an error, in sds, at which the first nodes do not show the shape of φ
 _OVERSHOT = 8.0  # new cells that raise log 𝒫 by this much show that λ must go back first
 _NARROWEST = 2.0**-48
 _MOST_KEPT_PROBES = 256
@@ -44,14 +45,16 @@ class Cubature(Integrator):
         self._kept_probes = self.nodes[:0]
         self._measured: tuple[Array, Cells] | None = None
 
-    def accepts(self, layout: dict[str, Array]) -> bool:
-        levels = self.integrand.cube_map.levels
-        if "width" not in layout or layout["width"].shape[1] != len(levels):
-            return False
-        return bool(np.allclose(layout["width"][:, levels > 0] * levels[levels > 0], 1))
+    def vetted(self, layout: dict[str, Array]) -> dict[str, Array] | None:
+        lower, width = (layout.get(key, np.zeros(0)) for key in ("lower", "width"))
+        nodes = len(lower) * len(self._rule.fit.points) if lower.ndim else 0
+        sound = nodes <= self.capacity and is_partition(
+            lower, width, self.integrand.cube_map.levels
+        )
+        return layout if sound else None
 
     def layout(self) -> dict[str, Array]:
-        return {"lower": self._lower, "width": self._width}
+        return {"lower": self._lower, "width": self._width, "bounds": self.integrand.bounds}
 
     def released(self) -> "Cubature":
         twin = super().released()
@@ -66,6 +69,10 @@ class Cubature(Integrator):
 
     def follow(self, focus: Focus) -> None:
         self._refine(focus, _ROUGH_ERROR)
+
+    def resolve_curve(self, focus: Focus, error: float) -> None:
+        if error > _COARSE:
+            self.follow(focus)
 
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
         # λ will move again, so go only part of the way while the error is large.

@@ -5,15 +5,16 @@ most of them. Both work on normal scores z = Φ⁻¹(u), where a uniform prior i
 mass pressed into a face or a corner is an ordinary bump.
 """
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import special
 
 from pymc_mee._numerics.integration.chains import Chains, bridge_weights
-from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
 from pymc_mee._numerics.integration.mixture import Mixture
 from pymc_mee._numerics.integration.nodes import Nodes
@@ -26,6 +27,11 @@ from pymc_mee._utils.weights import normalized, resampled
 REPLICATES = 16
 FIRST_SIZE = 2**9  # points on a replicate
 _MISS_RATE = 0.004  # the chance that any of a factor's means is off by more than its bound
+_NORMALIZED = 1e-4  # a mixture's weights may miss 1 by this, as its fit drops tiny components
+_NEEDED = {
+    *("seed_and_size", "stride", "cube", "log_weight", *Warp._fields),
+    *(f"{part}_{field}" for part in ("fitted", "defensive") for field in Mixture._fields),
+}
 
 
 class ImportanceSampler(Integrator):
@@ -33,7 +39,7 @@ class ImportanceSampler(Integrator):
 
     def lay_out(self, layout: dict[str, Array] | None) -> None:
         dimension = self.integrand.cube_map.dimension
-        scores = to_scores(self.integrand.cube_map.from_uniform(even_points(dimension, 1024)))
+        scores = to_scores(self.integrand.pilot(1024))
         sd = np.diag(scores.std(axis=0))
         self._prior = Mixture(np.ones(1), scores.mean(axis=0, keepdims=True), sd[None])
         self._kept_probes = np.zeros((0, dimension))
@@ -44,10 +50,7 @@ class ImportanceSampler(Integrator):
             self.seed, self._size = map(int, layout["seed_and_size"])
             self._stride = float(layout["stride"][0])
             self._warp = Warp(layout["knots"], layout["levels"])
-            self._fitted, self._defensive = (
-                Mixture(*(layout[f"{part}_{field}"] for field in Mixture._fields))
-                for part in ("fitted", "defensive")
-            )
+            self._fitted, self._defensive = _mixtures(layout)
         pieces = [] if self._stride else [self._independent(self.seed, self._size)]
         if layout is not None and len(layout["cube"]):
             pieces.append(replace(self.evaluate(layout["cube"]), log_weight=layout["log_weight"]))
@@ -67,9 +70,33 @@ class ImportanceSampler(Integrator):
     def _spike_nodes(self) -> Nodes:
         return self.nodes[self._size * REPLICATES :]
 
-    def accepts(self, layout: dict[str, Array]) -> bool:
-        means = layout.get("fitted_means")
-        return means is not None and means.shape[1] == self.integrand.cube_map.dimension
+    def vetted(self, layout: dict[str, Array]) -> dict[str, Array] | None:
+        """Keep any proper proposal, but stored weights only under an unbroken seal."""
+        if not _is_proper(layout, self.integrand.cube_map.dimension, self.capacity):
+            return None
+        seal = layout.get("seal", np.zeros(0))
+        same_points, same_curve = (
+            seal == self._seal(layout) if seal.shape == (2,) else (False, False)
+        )
+        if same_points and same_curve:
+            return layout
+        # The chains' points are a sample of the prior whatever φ is. Spike nodes belong to φ.
+        stride = layout["stride"] * same_points
+        kept = int(layout["seed_and_size"][1]) * REPLICATES if stride[0] else 0
+        stored = {key: layout[key][:kept] for key in ("cube", "log_weight")}
+        return layout | stored | {"stride": stride}
+
+    def _seal(self, layout: dict[str, Array]) -> Array:
+        """Return checksums of a layout with the prior that its weights hold, and of φ."""
+        log_prior, curves = self._signature
+        arrays = [layout[key] for key in sorted(layout) if key != "seal"]
+        return np.array([_checksum([*arrays, log_prior]), curves], dtype=float)
+
+    @cached_property
+    def _signature(self) -> tuple[Array, int]:
+        """The prior's log density and a checksum of φ on a few points, short of their last bits."""
+        _, log_prior, curves = self.integrand.on_cube(prior_points(self.integrand.cube_map, 8))
+        return log_prior.astype(np.float32), _checksum([curves.astype(np.float32)])
 
     def layout(self) -> dict[str, Array]:
         layout = {
@@ -77,11 +104,12 @@ class ImportanceSampler(Integrator):
             "stride": np.array([self._stride]),
             "cube": self._explicit[0],
             "log_weight": self._explicit[1],
+            "bounds": self.integrand.bounds,
             **self._warp._asdict(),
         }
         for part, mixture in (("fitted", self._fitted), ("defensive", self._defensive)):
             layout |= {f"{part}_{field}": array for field, array in mixture._asdict().items()}
-        return layout
+        return layout | {"seal": self._seal(layout)}
 
     @property
     def _proposal(self) -> Proposal:
@@ -193,3 +221,32 @@ class ImportanceSampler(Integrator):
             if not chains.moves.all():
                 chains.advance(12)
         return self._drawn(self.evaluate(special.ndtr(chains.points[:count])), multipliers, eta)[0]
+
+
+def _mixtures(layout: dict[str, Array]) -> list[Mixture]:
+    """Return the fitted and the defensive mixture of a layout."""
+    return [
+        Mixture(*(layout[f"{part}_{field}"] for field in Mixture._fields))
+        for part in ("fitted", "defensive")
+    ]
+
+
+def _is_proper(layout: dict[str, Array], dimension: int, capacity: int) -> bool:
+    """Say whether a layout describes replicates, from a proposal whose draws follow its density."""
+    if not layout.keys() >= _NEEDED or layout["seed_and_size"].shape != (2,):
+        return False
+    (seed, size), (fitted, defensive) = layout["seed_and_size"], _mixtures(layout)
+    return bool(
+        0 <= seed < 2**53
+        and FIRST_SIZE <= size <= capacity / REPLICATES
+        and np.log2(size).is_integer()
+        and (layout["stride"].shape, layout["cube"].ndim, layout["log_weight"].ndim) == ((1,), 2, 1)
+        and Warp(layout["knots"], layout["levels"]).is_proper(dimension)
+        and fitted.is_proper(dimension)
+        and defensive.is_proper(dimension)
+        and abs(fitted.weights.sum() - 1) < _NORMALIZED
+    )
+
+
+def _checksum(arrays: Iterable[Array]) -> int:
+    return zlib.crc32(b"".join(np.asarray(array, dtype="<f8").tobytes() for array in arrays))

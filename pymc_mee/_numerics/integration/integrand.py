@@ -1,5 +1,6 @@
 """A factor's share of φ as a function on the unit cube, checked to be finite and bounded."""
 
+import copy
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cached_property, partial, reduce
@@ -10,6 +11,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from pymc_mee._numerics.integration.climb import climb
+from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.parallel import map_on
@@ -19,7 +21,17 @@ from pymc_mee._utils.weights import largest
 _CHUNK_VALUES = 2**19
 _TASK_SECONDS, _MOST_TASKS, _ALWAYS_SHARED = 0.02, 64, 256
 _INSET = 2.0**-46  # nodes stop this short of a face, where φ may be 0/0 or take a step
-_NUDGE = 1e-8
+_NUDGE = 1e-8  # takes a point off a 0/0
+_NO_MASS = -20.0  # a log density, 7 sds out in a Normal, below which φ may underflow or overflow
+_WEIGHTLESS = -30.0  # likewise on a closed face
+# Logs of |θ|ᵏ p₀ at an open end, against the bulk
+_HAS_MOMENT = -8.0  # below it the cube holds all but some 1e-4 of that moment
+_HEAVY = -45.0  # above it, for k = 1, the tail holds a share of the mean that may matter
+# Across a pole, φ jumps far more between close points than between those further off.
+_CLOSE, _AFAR, _BLOW_UP = 1e-10, 1e-6, 100.0
+_LEAST_JUMP = 1e-3  # of φ's size; less is cancellation at a removable singularity
+_BESIDE, _POINTED = 1e-9, 0.2  # at a pole, log |φ| falls by more than this within this distance
+_DWARFED = 20.0  # a top this far below the highest, in log |φ|, may be rounding
 _FLAT = 1e-6  # a median variation below this share of the upper quartile counts as none
 
 
@@ -38,6 +50,9 @@ class Integrand:
 
     Each axis is bent a little and differently, so that regular grids miss the points where an
     expression is 0/0, such as a box's centre or its diagonal.
+
+    The cube is laid over `bounds`, in the coordinates of the cube map, which are called `unit`.
+    These are 0 and 1 unless a tilt has needed more of an unbounded prior's tails.
     """
 
     def __init__(self, curve: Curve, factor: Factor, row_label: Label) -> None:
@@ -51,6 +66,23 @@ class Integrand:
         self.importance = np.concatenate([[1.0], np.maximum(factor.law.scale, 1e-300)])
         self.continuous = self.cube_map.levels == 0
         self._odd = 0.3 + (np.arange(1, self.cube_map.dimension + 1) * (5**0.5 - 1) / 2) % 1
+        self.bounds, self.widenings = np.tile([0.0, 1.0], (self.cube_map.dimension, 1)), 0
+
+    def within(self, bounds: Array) -> "Integrand":
+        """Return the same factor with the cube laid over other bounds."""
+        twin = copy.copy(self)
+        twin.bounds = bounds
+        return twin
+
+    def widened(self, growth: Array) -> "Integrand":
+        """Return the same with each face's distance from the centre multiplied by `growth`."""
+        twin = self.within(self.bounds + [-0.5, 0.5] * (growth - 1) * np.diff(self.bounds))
+        twin.widenings += 1
+        return twin
+
+    def to_unit(self, cube: Array) -> Array:
+        lower, upper = self.bounds.T
+        return lower + cube * (upper - lower)
 
     @property
     def cost(self) -> int:
@@ -84,7 +116,7 @@ class Integrand:
     @cached_property
     def _seconds(self) -> tuple[float, float]:
         """The time that one evaluation takes in itself, and for each further point."""
-        points = self.pilot()[:33]
+        points = prior_points(self.cube_map, 33)
         one, all_ = (timeit(partial(self.on_cube, x), number=1) for x in (points[:1], points))
         return one, max(all_ - one, 0) / 32
 
@@ -98,13 +130,17 @@ class Integrand:
         bend = 2e-3 * self._odd * self.continuous
         inside = np.clip(cube, _INSET * self._odd, 1 - _INSET * self._odd)
         stretch = np.log(reduce(np.multiply, (1 + bend - 2 * bend * inside).T))
-        return inside + bend * inside * (1 - inside), stretch
+        bent = inside + bend * inside * (1 - inside)
+        return self.to_unit(bent), stretch + np.log(np.diff(self.bounds)).sum()
 
     def _patch(self, cube: Array) -> Patch:
         unit, stretch = self._bent(cube)
         values, log_prior, curves = self.on_cube(unit)
         if not np.isfinite(curves.sum()):
             curves = curves.copy()
+            if self.cube_map.open_ends.any():  # `Tails` checks that no tilt needs these points
+                lost = ~np.isfinite(curves).all(axis=(1, 2)) & (log_prior < _NO_MASS)
+                log_prior = np.where(lost, -np.inf, log_prior)
             curves[log_prior == -np.inf] = 0
             broken = np.flatnonzero(~np.isfinite(curves).all(axis=(1, 2)))
             if broken.size:
@@ -114,23 +150,33 @@ class Integrand:
                 self._require(np.isfinite(curves[broken]), values[broken], "not a number")
         return Patch(cube, unit, values, log_prior + stretch, curves)
 
-    def pilot(self) -> Array:
-        """Return a few points spread as the prior."""
-        count = 256 if self.cost < 4096 else 64
-        return self.cube_map.from_uniform(even_points(self.cube_map.dimension, count))
+    def pilot(self, count: int | None = None) -> Array:
+        """Return a few points of the cube, spread as the prior."""
+        unit = prior_points(self.cube_map, count or (256 if self.cost < 4096 else 64))
+        lower, upper = self.bounds.T
+        return (unit - lower) / (upper - lower)
+
+    @cached_property
+    def _moment_densities(self) -> Array:
+        """The log of |θ|ᵏ p₀ at each open end, against the bulk: (k, axis, end, parameter)."""
+        cube_map, base = self.cube_map, prior_points(self.cube_map, 1)[0]
+        logs = np.full((2, cube_map.dimension, 2, cube_map.size), -np.inf)
+        for axis, end in np.argwhere(cube_map.open_ends):
+            at_end = np.where(np.arange(len(base)) == axis, end, base)
+            values, log_prior = cube_map(np.vstack([base, at_end]))
+            log_distance = np.log1p(np.abs(values[1] - values[0]) / cube_map.scale)
+            logs[:, axis, end] = log_prior[1] - log_prior[0] + np.outer([1, 2], log_distance)
+        return logs
 
     @cached_property
     def moments(self) -> Array:
         """How many of its first two moments each parameter's prior has within the cube map."""
-        moments, base = np.full(self.cube_map.size, 2), self.pilot()[0]
-        for axis, end in np.argwhere(self.cube_map.open_ends):
-            values, log_prior = self.cube_map(
-                np.vstack([base, np.where(np.arange(len(base)) == axis, end, base)])
-            )
-            log_distance = np.log1p(np.abs(values[1] - values[0]) / self.cube_map.scale)
-            finite = [log_prior[1] - log_prior[0] + power * log_distance < -8 for power in (1, 2)]
-            moments = np.minimum(moments, np.sum(finite, axis=0))
-        return moments
+        return (self._moment_densities < _HAS_MOMENT).all(axis=(1, 2)).sum(axis=0)
+
+    @property
+    def heavy_ends(self) -> Array:
+        """Flag the open ends whose far tails hold a part of some parameter's mean."""
+        return (self._moment_densities[0][..., self.moments > 0] > _HEAVY).any(axis=-1)
 
     def extent(self) -> Array:
         """Return `Term.extent` over most of the prior, whatever φ does in a corner."""
@@ -148,10 +194,10 @@ class Integrand:
         closed = ~self.cube_map.open_ends & self.continuous[:, None]
         axes, ends = np.nonzero(closed)
         if axes.size:
-            unit = np.tile(self.pilot()[0], (len(axes), 1))
+            unit = np.tile(prior_points(self.cube_map, 1), (len(axes), 1))
             unit[np.arange(len(axes)), axes] = ends
             values, log_prior, curves = self.on_cube(unit)
-            weighty = log_prior > -30
+            weighty = log_prior > _WEIGHTLESS
             self._require(~np.isinf(curves[weighty]), values[weighty], "infinite")
 
     def require_no_crossing(self, unit: Array) -> None:
@@ -177,10 +223,10 @@ class Integrand:
             after, before = (self._patch(near + s * distance * span).curves for s in (1, -1))
             return self.sizes(after - before, unit)
 
-        size = self.sizes(self._patch(near + 1e-6 * span).curves, unit)
-        poles = np.flatnonzero(jump(1e-10) > 100 * jump(1e-6) + 1e-3 * (1 + size))
+        size = self.sizes(self._patch(near + _AFAR * span).curves, unit)
+        poles = np.flatnonzero(jump(_CLOSE) > _BLOW_UP * jump(_AFAR) + _LEAST_JUMP * (1 + size))
         if poles.size:
-            self._refuse_pole(near[poles[0]] + 1e-10 * span[poles[0]], unit)
+            self._refuse_pole(near[poles[0]] + _CLOSE * span[poles[0]], unit)
 
     def _refuse_pole(self, point: Array, unit: Array) -> NoReturn:
         patch = self._patch(point[None])
@@ -198,10 +244,10 @@ class Integrand:
         step = 0.02 * self.continuous
         tops, heights = climb(log_size, starts, flat=1e-2, step=step, most_steps=60)
         # A bounded φ is level around its top, at least on one side.
-        offsets = 1e-9 * self._odd * self.continuous * np.array([[1], [-1]])
+        offsets = _BESIDE * self._odd * self.continuous * np.array([[1], [-1]])
         around = 1 - np.abs(1 - np.abs(tops[:, None] + offsets))
         beside = log_size(around.reshape(-1, tops.shape[1])).reshape(-1, 2).max(axis=1)
-        poles = np.flatnonzero((heights > beside + 0.2) & (heights > heights.max() - 20))
+        poles = np.flatnonzero((heights > beside + _POINTED) & (heights > heights.max() - _DWARFED))
         if poles.size:
             self._refuse_pole(tops[poles[0]], unit)
         return float(np.exp(heights.max()))
@@ -236,6 +282,11 @@ class Integrand:
             "rewrite the model so that no denominator crosses zero and no logarithm, root or "
             "exponential leaves its range."
         )
+
+
+def prior_points(cube_map: CubeMap, count: int) -> Array:
+    """Return fixed points of a cube map, spread evenly as its prior."""
+    return cube_map.from_uniform(even_points(cube_map.dimension, count))
 
 
 def even_points(dimension: int, count: int) -> Array:

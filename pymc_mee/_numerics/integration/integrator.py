@@ -109,8 +109,13 @@ class Integrator(ABC):
         self.extent, self.resources = extent, resources
         cube_map, law = integrand.cube_map, integrand.factor.law
         self.scale = np.concatenate([cube_map.scale, tolerance_unit(law)])
-        self._centre = np.median(cube_map(integrand.pilot())[0], axis=0)
+        self._centre = np.median(cube_map(integrand.to_unit(integrand.pilot()))[0], axis=0)
         self.checked_size = 0.0  # the largest |φ| that is known not to be a pole
+
+    def has_moment(self, order: int) -> Array:
+        """Flag the nonlinear, then the affine parameters, whose priors have this moment."""
+        affine = np.ones(self.integrand.factor.law.size, bool)
+        return np.append(self.integrand.moments >= order, affine)
 
     def moved_to(self, resources: Resources) -> Self:
         """Return a copy that can be refined without changing this one."""
@@ -145,7 +150,7 @@ class Integrator(ABC):
         return int(min(MOST_NODES, self.resources.most_values / width))
 
     def require_room(self, count: float) -> None:
-        if count > self.capacity:
+        if not count <= self.capacity:
             raise OverBudgetError(
                 f"{self.name} over {self.integrand.names} needs more than {self.capacity:,} nodes, "
                 "which is all that the memory limit allows"
@@ -229,8 +234,8 @@ class Integrator(ABC):
         """Place the nodes that a `layout` describes, or the first ones."""
 
     @abstractmethod
-    def accepts(self, layout: dict[str, Array]) -> bool:
-        """Say whether a layout belongs to this method and this cube map."""
+    def vetted(self, layout: dict[str, Array]) -> dict[str, Array] | None:
+        """Return as much of a layout from elsewhere as is sure to integrate this factor rightly."""
 
     @abstractmethod
     def layout(self) -> dict[str, Array]:
@@ -247,6 +252,10 @@ class Integrator(ABC):
     @abstractmethod
     def follow(self, focus: Focus) -> None:
         """Adapt the nodes roughly to a tilt that is still moving."""
+
+    def resolve_curve(self, focus: Focus, error: float) -> None:
+        """Before λ moves, add nodes if these are too sparse to show the shape of φ."""
+        return
 
     @abstractmethod
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:

@@ -16,6 +16,7 @@ MOST_DIMENSIONS = 100
 _MOST_CELLS = (2**17, 2048, 512, 64, 8)  # of enumerated discrete values, by continuous dimension
 _FEW_ROWS = 256  # for which a few more columns of the basis cost next to nothing
 _FINE = 2e-4  # below this tolerance cubature beats particles in four dimensions
+_WIDEST = 4.0**6  # the furthest that `Tails` moves a face
 
 
 def method_for(integrand: Integrand, tolerance: float | None) -> type[Integrator]:
@@ -34,6 +35,16 @@ def method_for(integrand: Integrand, tolerance: float | None) -> type[Integrator
     return Cubature if dimension <= most and cells <= _MOST_CELLS[dimension] else Particles
 
 
+def resumed_within(integrand: Integrand, layout: dict[str, Array] | None) -> Integrand:
+    """Return the integrand over a layout's bounds, if those only take in more of its tails."""
+    bounds = (layout or {}).get("bounds", integrand.bounds)
+    if bounds.shape != integrand.bounds.shape:
+        return integrand
+    margins = (bounds - integrand.bounds) * [-1, 1]
+    widest = _WIDEST * (integrand.cube_map.open_ends & integrand.continuous[:, None])
+    return integrand.within(bounds) if np.all((margins >= 0) & (margins <= widest)) else integrand
+
+
 def new_integrator(
     integrand: Integrand,
     tolerance: float | None,
@@ -47,7 +58,7 @@ def new_integrator(
     """Check that the factor can be integrated, and place its first nodes."""
     method = method_for(integrand, tolerance)
     if integrand.cube_map.open_ends.any() and len(integrand.rows):
-        Tails(integrand).require_tiltable()
+        Tails(integrand).require_tiltable(noise_scale)
     extent = integrand.extent()
     integrand.require_finite_faces()
     noisy = noise_scale > 0
@@ -71,5 +82,5 @@ def new_integrator(
     # A basis also separates vast directions from small ones, so it stays where there are any.
     if rank > max(32, len(unit) / 2) and integrator.checked_size < 1e6:
         integrator.basis = integrator.basis.uncompressed()
-    integrator.lay_out(layout if layout is not None and integrator.accepts(layout) else None)
+    integrator.lay_out(None if layout is None else integrator.vetted(layout))
     return integrator

@@ -26,6 +26,18 @@ class Mixture(NamedTuple):
         weights, means, roots = map(np.concatenate, zip(*scaled, strict=True))
         return Mixture(weights / weights.sum(), means, roots)
 
+    def is_proper(self, dimension: int) -> bool:
+        """Say whether the arrays are what the class promises, but for the sum of the weights."""
+        count = self.weights.size
+        shapes = [(count,), (count, dimension), (count, dimension, dimension)]
+        return bool(
+            [field.shape for field in self] == shapes
+            and all(np.isfinite(field).all() for field in self)
+            and np.all(self.weights > 0)
+            and np.all(np.einsum("kii->ki", self.roots) > 0)
+            and not np.triu(self.roots, 1).any()
+        )
+
     @property
     def _widening(self) -> float:
         return 1 + 1.8 / np.sqrt(self.means.shape[1])

@@ -103,10 +103,14 @@ class Nodes:
 
     def lowest_values(self, direction: Array, negligible: float = 0.0) -> tuple[Array, Array]:
         """Return the least direction·φ at each node, and the β that gives it."""
-        projected = self.project(direction)
-        affine = extreme_point(self.law, projected[:, 1:], self.law.scale, negligible)
-        affine = np.where(np.isinf(affine), np.sign(affine) * _FAR * self.law.scale, affine)
-        return projected[:, 0] + np.einsum("nm,nm->n", affine, projected[:, 1:]), affine
+        return lowest_over_affine(self.law, self.project(direction), negligible)
+
+
+def lowest_over_affine(law: Law, projected: Array, negligible: float = 0.0) -> tuple[Array, Array]:
+    """Return the least d·c + d·A β at each point, and the centred β that gives it."""
+    affine = extreme_point(law, projected[:, 1:], law.scale, negligible)
+    affine = np.where(np.isinf(affine), np.sign(affine) * _FAR * law.scale, affine)
+    return projected[:, 0] + np.einsum("nm,nm->n", affine, projected[:, 1:]), affine
 
 
 class NodeDetail(NamedTuple):

@@ -37,6 +37,13 @@ class Warp(NamedTuple):
         ends = knots[:, :1] - slope, knots[:, -1:] + slope
         return Warp(np.hstack([ends[0], knots, ends[1]]), np.r_[-reach - 1, levels, reach + 1])
 
+    def is_proper(self, dimension: int) -> bool:
+        """Say whether the arrays describe an increasing map of each axis."""
+        if self.levels.ndim != 1 or self.knots.shape != (dimension, len(self.levels)):
+            return False
+        rises = np.diff(np.vstack(self))
+        return bool(rises.size and np.all((rises > 0) & (rises < np.inf)))
+
     def forward(self, points: Array) -> tuple[Array, Array]:
         """Return the warped points, and the log of the map's Jacobian."""
         return _piecewise(points, self.knots, np.broadcast_to(self.levels, self.knots.shape))

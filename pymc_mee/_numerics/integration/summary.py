@@ -9,6 +9,8 @@ from scipy import linalg, sparse
 from pymc_mee._numerics.dual.terms import TermMoments
 from pymc_mee._utils.typing import Array, Matrix
 
+_NEGLIGIBLE = 1e-22  # the share of a second moment for which a node may be skipped
+
 
 class FactorSummary(NamedTuple):
     """Moments of a factor's nonlinear parameters, then of its affine ones."""
@@ -21,10 +23,14 @@ class FactorSummary(NamedTuple):
 def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
     """Return the moments of the parameters behind a `NodeTerm`."""
     probability, _, conditional = moments.detail
-    index = np.flatnonzero(probability * (1 + term.nodes.squared_size) > 1e-22)
+    origin = term.nodes.values[probability.argmax()]
+    # Under a heavy tail, nodes of next to no mass still hold a part of the moments of θ.
+    distance = np.abs(term.nodes.values - origin)
+    remoteness = np.nan_to_num((distance / (probability @ distance)) ** 2).sum(axis=1)
+    index = np.flatnonzero(probability * (1 + term.nodes.squared_size + remoteness) > _NEGLIGIBLE)
     nodes, weight = term.nodes[index], probability[index]
     affine, split, law = conditional.affine.mean[index], nodes.values.shape[1], nodes.law
-    values = np.hstack([nodes.values - nodes.values[0], affine])
+    values = np.hstack([nodes.values - origin, affine])
     mean = weight @ values
     weighted = (values - mean) * weight[:, None]
     covariance = weighted.T @ (values - mean)
@@ -41,7 +47,7 @@ def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
         covariance[split:, split:] += np.diag(within.sum(axis=0))
         cross[: nodes.rank, split:] += np.einsum("nmq,nm->qm", nodes.features[:, 1:], within)
     loading = linalg.lapack.dtrtrs(root, cross, lower=True)[0]
-    return FactorSummary(mean + np.concatenate([nodes.values[0], law.center]), covariance, loading)
+    return FactorSummary(mean + np.concatenate([origin, law.center]), covariance, loading)
 
 
 def loadings(roots: Sequence[Matrix], summaries: Sequence[FactorSummary]) -> list[Matrix]:

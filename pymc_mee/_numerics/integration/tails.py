@@ -1,43 +1,87 @@
-"""Probes of an unbounded prior's tails, where a tilt can hide infinite mass from any nodes."""
+"""Probes of an unbounded prior's tails, where a tilt can hide mass from any nodes.
+
+The tilted density p₀ exp(−λ·φ) is read along rays that leave the cube through its open ends. Where
+it matters there, the cube must be widened, and where it never decays, no normaliser exists.
+
+Far out, a formula may underflow or overflow although the curve that it stands for is tame. So a
+probe that is not finite says nothing. True growth shows on the finite probes before it.
+"""
 
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from pymc_mee._numerics.integration.integrand import Integrand
+from pymc_mee._numerics.integration.nodes import Nodes, lowest_over_affine
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
-_DISTANCES = 2.0 ** np.concatenate([np.arange(0, 2, 0.25), np.arange(2, 24)])
-_BASES = 4
-_FAINT_TILT = 1e-3
-_NEGLIGIBLE_LOG_DENSITY = -16.0
+# From the cube's centre, where its face is at 1. Nearby they lie about an sd of a Normal apart.
+_DISTANCES = 2.0 ** np.concatenate([np.arange(0, 2, 1 / 16), np.arange(2, 24)])
+_BASES = 4  # points spread as the prior, through which the rays pass
+_JOINT_RAYS = 8  # that leave through several ends at once
+_FAINT_TILT = 1e-3  # of a row, over its typical size and its noise
+_FAINTEST_ROW = 1e-6  # the least such size, as a share of the largest row's
+_OUTGROWN = 10.0  # a log density far above any that the prior has
+_NEGLIGIBLE_LOG_DENSITY = -16.0  # 1e-7, below the default tolerance
+_RIM = 0.02  # the share of an axis next to an open end; it holds some 1e-26 of the prior
+_PILED = 0.1  # so much mass on a rim is not worth resolving before the cube is widened
+_LOWER = 1e-3  # the relative gain by which a tail reaches further than the cube
+_LEAST_GROWTH, _MOST_GROWTH = 1.5, 4.0  # of the distance to a face, in one widening
+_MOST_WIDENINGS = 6  # which reach some thousands of a Normal's sds
+_MOST_IF_DIVERGING = 2  # λ fitted on too small a cube may diverge where the right one does not
+_FAR_OUT = "must go far out there to meet the data"
+
+
+class _Probes(NamedTuple):
+    """φ on some points of one ray."""
+
+    direction: Array
+    distance: Array  # 0 for the last finite point of a ray that ends inside the cube
+    log_prior: Array  # −inf where anything is not finite
+    curves: Array
 
 
 class Tails:
-    """φ along rays that leave the cube through its open ends."""
+    """φ along rays that leave the cube through its open ends, past any `landmarks` in it."""
 
-    def __init__(self, integrand: Integrand) -> None:
-        self._integrand = integrand
-        open_ends, bases = integrand.cube_map.open_ends, integrand.pilot()[:_BASES]
+    def __init__(self, integrand: Integrand, landmarks: Array | None = None) -> None:
+        self._integrand, open_ends = integrand, integrand.cube_map.open_ends
         axes, ends = np.nonzero(open_ends)
         single = np.eye(len(open_ends))[axes] * (2 * ends - 1)[:, None]
         rng = np.random.default_rng(0)
-        signs = rng.choice([-1, 1], (8 * (len(set(axes)) > 1), len(open_ends)))
+        signs = rng.choice([-1, 1], (_JOINT_RAYS * (len(set(axes)) > 1), len(open_ends)))
         joint = signs * np.where(signs > 0, open_ends[:, 1], open_ends[:, 0])
         self._directions = np.concatenate([single, joint[np.abs(joint).sum(axis=1) > 1]])
-        self._bases = bases
+        bases = integrand.pilot()[:_BASES]
+        bases = bases if landmarks is None else np.vstack([bases, landmarks])
+        self._bases = bases[:1] if len(open_ends) == 1 else bases
 
-    def _rays(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield each direction with the log prior density and φ along it."""
+    def _at(self, cube: Array) -> tuple[Array, Array]:
+        values, log_prior, curves = self._integrand.on_cube(self._integrand.to_unit(cube))
+        finite = np.isfinite(values).all(axis=1) & np.isfinite(curves).all(axis=(1, 2))
+        return np.where(finite, log_prior, -np.inf), np.where(finite[:, None, None], curves, 0)
+
+    def _rays(self) -> Iterator[_Probes]:
+        bases, distances = self._bases, np.repeat(_DISTANCES, len(self._bases))
+        pieces = min(1 + self._integrand.cost // 2**14, len(_DISTANCES))
         for direction in self._directions:
             far = 0.5 + 0.5 * _DISTANCES[:, None, None] * direction
-            unit = np.where(direction != 0, far, self._bases).reshape(-1, len(direction))
-            for chunk in np.array_split(unit, 1 + self._integrand.cost // 2**15):
-                values, log_prior, curves = self._integrand.on_cube(chunk)
-                finite = np.isfinite(values).all(axis=1)
-                yield direction, np.where(finite, log_prior, -np.inf), curves
+            cube = np.where(direction != 0, far, bases).reshape(-1, len(direction))
+            for chunk in np.array_split(np.arange(len(cube)), pieces):
+                probes = _Probes(direction, distances[chunk], *self._at(cube[chunk]))
+                yield probes
+                for base in chunk[(probes.distance == 1) & (probes.log_prior == -np.inf)]:
+                    edge = self._last_finite(bases[base], cube[base])
+                    yield _Probes(direction, np.zeros(1), *self._at(edge[None]))
+
+    def _last_finite(self, inside: Array, outside: Array) -> Array:
+        for _ in range(3):
+            points = np.linspace(inside, outside, 17)
+            first_out = max(1, int(np.isfinite(self._at(points)[0]).argmin()))
+            inside, outside = points[first_out - 1], points[first_out]
+        return inside
 
     def _exponent(self, projected: Array) -> Array:
         """Return log E[exp(−λ·φ) | u] from λ·c and λ·A."""
@@ -45,33 +89,85 @@ class Tails:
         affine = law.tilt(projected[:, 1:]).log_mgf.sum(axis=1) if law.size else 0.0
         return affine - projected[:, 0]
 
-    def require_tiltable(self) -> None:
+    def require_tiltable(self, noise_scale: Array) -> None:
         """Refuse tails in which even a faint tilt of one row outgrows the prior."""
         integrand = self._integrand
-        typical = np.nan_to_num(np.abs(integrand.on_cube(integrand.pilot()[:32])[2])).max(axis=0)
-        unit = integrand.importance @ typical + np.abs(integrand.baseline)
-        unit = np.maximum(unit, 1e-6 * unit.max() + 1e-300)
-        for direction, log_prior, curves in self._rays():
-            scaled = np.nan_to_num(curves / unit, posinf=1e150, neginf=-1e150)
+        typical = np.abs(self._at(integrand.pilot()[:32])[1]).max(axis=0)
+        unit = integrand.importance @ typical + np.abs(integrand.baseline) + noise_scale
+        unit = np.maximum(unit, _FAINTEST_ROW * unit.max() + 1e-300)
+        for direction, _, log_prior, curves in self._rays():
+            scaled = np.clip(curves / unit, -1e150, 1e150)
             rows = (np.abs(scaled).transpose(0, 2, 1) @ integrand.importance).argmax(axis=1)
             projected = _FAINT_TILT * scaled[np.arange(len(rows)), :, rows]
             growth = np.fmax(self._exponent(projected), self._exponent(-projected))
-            if np.any(growth + log_prior > 10):
+            if np.any(growth + log_prior > _OUTGROWN):
                 self._refuse(direction, "grows faster there than the prior decays")
 
-    def require_empty(self, multipliers: Array, log_mgf: float) -> None:
-        """Refuse a λ that puts mass at the cube's open ends or beyond."""
-        for direction, log_prior, curves in self._rays():
+    def widened_for_mass(
+        self, multipliers: Array, log_mgf: float, nodes: Nodes, probability: Array
+    ) -> Integrand | None:
+        """Return a wider integrand if λ puts mass at the cube's open ends or beyond."""
+        wanted = []
+        for direction, distance, log_prior, curves in self._rays():
             log_density = log_prior + self._exponent(curves @ multipliers) - log_mgf
-            if np.any(log_density > _NEGLIGIBLE_LOG_DENSITY):
-                self._refuse(direction, "must go far out there to meet the data")
+            wanted.append((direction, distance[log_density > _NEGLIGIBLE_LOG_DENSITY]))
+        # A sharp P* can meet a face between the rays.
+        for axis, end in np.argwhere(self._integrand.cube_map.open_ends):
+            if probability @ _on_rim(self._integrand, nodes, axis, end) > _RIM * np.exp(
+                _NEGLIGIBLE_LOG_DENSITY
+            ):
+                wanted.append((np.eye(nodes.cube.shape[1])[axis] * (2 * end - 1), np.ones(1)))
+        return self._widened(wanted)
 
-    def require_no_lower(self, direction: Array, least: float) -> None:
-        """Refuse to call data out of reach when the tails may reach them."""
-        for ray, log_prior, curves in self._rays():
-            projected = (curves @ direction)[np.isfinite(log_prior), 0]
-            if np.any(projected < least - 1e-3 * abs(least)):
-                self._refuse(ray, "must go far out there to meet the data")
+    def widened_for_reach(self, direction: Array, least: float, unit: Array) -> Integrand | None:
+        """Return a wider integrand if direction·φ falls below the cube's `least` in the tails."""
+        level = least - _LOWER * max(abs(least), float(np.abs(direction) @ unit))
+        wanted = []
+        for ray, distance, log_prior, curves in self._rays():
+            lowest = lowest_over_affine(self._integrand.factor.law, curves @ direction)[0]
+            lower = distance[(lowest < level) & (log_prior > -np.inf) & (distance > 0)]
+            # It is enough to come some way, and not as far as φ goes on falling.
+            wanted.append((ray, np.minimum(lower, _MOST_GROWTH)))
+        return self._widened(wanted)
+
+    def _widened(self, wanted: list[tuple[Array, Array]]) -> Integrand | None:
+        """Move the faces out towards the distances wanted in each direction, or refuse."""
+        integrand = self._integrand
+        growth = np.ones((len(integrand.continuous), 2))
+        for direction, distances in wanted:
+            if not distances.size:
+                continue
+            if distances.min() == 0:
+                self._refuse(direction, f"{_FAR_OUT}, to where it is no longer finite")
+            most = _MOST_IF_DIVERGING if distances.max() == _DISTANCES[-1] else _MOST_WIDENINGS
+            if integrand.widenings >= most or not integrand.continuous[direction != 0].all():
+                self._refuse(direction, _FAR_OUT)
+            faces = np.column_stack([direction < 0, direction > 0])
+            growth = np.maximum(growth, faces * min(_LEAST_GROWTH * distances.max(), _MOST_GROWTH))
+        return integrand.widened(growth) if growth.max() > 1 else None
+
+    @np.errstate(all="ignore")
+    def lost_mean(self, nodes: Nodes, probability: Array) -> Array:
+        """Return about how much of each parameter's mean lies beyond the cube.
+
+        That is ∫ |θ| p₀ over the tail, times the ratio of P* to p₀ at the cube's rim.
+        """
+        integrand = self._integrand
+        lost, base = np.zeros(integrand.cube_map.size), integrand.to_unit(self._bases[0])
+        inside, beyond = (np.arange(256) + 0.5) / 256, np.geomspace(1e-6, 1e60, 512)
+        for axis, end in np.argwhere(integrand.heavy_ends):
+            unit = np.tile(base, (len(inside) + len(beyond), 1))
+            face = integrand.bounds[axis, end]
+            unit[:, axis] = np.append(inside, face + (2 * end - 1) * beyond)
+            values, log_prior = integrand.cube_map(unit)
+            density = np.exp(log_prior[len(inside) :]) / np.exp(log_prior[: len(inside)]).mean()
+            offsets = np.abs(values[len(inside) :] - integrand.cube_map(base[None])[0])
+            moment = np.nan_to_num(offsets * (density * beyond)[:, None], posinf=0)
+            rim = _on_rim(integrand, nodes, axis, end)
+            prior_mass = np.exp(nodes.log_weight[rim]).sum()
+            ratio = probability[rim].sum() / prior_mass if prior_mass else 1.0
+            lost += ratio * np.trapezoid(moment, np.log(beyond), axis=0)
+        return lost
 
     def _refuse(self, direction: Array, cause: str) -> NoReturn:
         integrand = self._integrand
@@ -82,3 +178,18 @@ class Tails:
             "density has no finite, trustworthy normaliser. Cutting the tail would decide the "
             f"answer. Give {names} physical bounds, with pm.Uniform or pm.Truncated."
         )
+
+
+def widened_for_pile(integrand: Integrand, nodes: Nodes, probability: Array) -> Integrand | None:
+    """Return a wider integrand if a tilt that is still moving piles mass against an open end."""
+    growth = np.ones(integrand.bounds.shape)
+    for axis, end in np.argwhere(integrand.cube_map.open_ends & integrand.continuous[:, None]):
+        if probability @ _on_rim(integrand, nodes, axis, end) > _PILED:
+            growth[axis, end] = _MOST_GROWTH
+    spare = integrand.widenings < _MOST_WIDENINGS - 1  # the last is for the settled tilt
+    return integrand.widened(growth) if spare and growth.max() > 1 else None
+
+
+def _on_rim(integrand: Integrand, nodes: Nodes, axis: int, end: int) -> Array:
+    levels = integrand.cube_map.levels[axis]
+    return np.abs(nodes.cube[:, axis] - end) < max(_RIM, 1 / levels if levels else 0)

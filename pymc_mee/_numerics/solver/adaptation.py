@@ -1,6 +1,12 @@
-"""Alternate between solving for λ on the nodes and choosing nodes for λ, until both hold."""
+"""Alternate between solving for λ on the nodes and choosing nodes for λ, until both hold.
 
-from collections.abc import Sequence
+This is a trust-region method on a sample average approximation. Each round runs Newton's method on
+fixed nodes until it converges or the tilt has moved as far, in KL divergence, as they are trusted.
+Then the nodes follow the tilt, or are sharpened until their error meets the tolerance.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,19 +15,25 @@ from scipy import sparse
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint, Move
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, retreat, warm_start
 from pymc_mee._numerics.dual.terms import LinearTerm, Term
+from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator
 from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
 from pymc_mee._numerics.integration.summary import FactorSummary
+from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
 from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.monitor import Monitor, OverBudgetError
 from pymc_mee._utils.typing import Array
+from pymc_mee._utils.weights import normalized
+
+_log = logging.getLogger("pymc_mee")
 
 _MOST_ROUNDS = 200
 _MOST_STEPS = 300
 _STEPS_A_ROUND = 25
 _MOST_STUCK = 50  # rounds whose steps run out; along a steep wall of φ progress is slow
-_COARSE = 0.3  # sds
+_ROUGH = 0.5  # an error, in sds, too large for nodes to be worth sharpening
+_MOST_FOUND = 4096  # points kept from the searches of each factor
 _OVERSHOT = 0.3  # a rise in log 𝒫 on new nodes, beyond which λ is drawn back
 
 
@@ -30,6 +42,13 @@ class BlockedError(Exception):
 
     def __init__(self, descent: Descent, proven: bool) -> None:
         self.descent, self.proven = descent, proven
+
+
+class OutgrownError(Exception):
+    """The solution lies partly outside the cubes of some factors, which come with wider ones."""
+
+    def __init__(self, wider: Sequence[Integrand | None]) -> None:
+        self.wider = wider
 
 
 @dataclass
@@ -85,12 +104,14 @@ class Adaptation:
         safe, stuck = self.point.dual.origin(), 0
         if self.integrators and not self.point.noise.eta.any():
             self._resolve_curve()
-        for _ in range(_MOST_ROUNDS):
+        for round_ in range(_MOST_ROUNDS):
             most_steps = _STEPS_A_ROUND if self.integrators else _MOST_STEPS
             descent = minimize(self.point, most_steps, self.monitor.tick)
             self.point, status = descent.point, descent.status
             self.iterations += descent.iterations
+            self._report(round_, f"{descent.iterations} steps, {status.name.lower()}")
             stuck += status is Status.STUCK
+            self._require_room(self._widened_for_pile)
             if status is Status.BLOCKED and self._confirms(descent.direction, descent.point):
                 raise BlockedError(descent, proven=True)
             if stuck > (_MOST_STUCK if self.integrators else 0):
@@ -106,24 +127,39 @@ class Adaptation:
             self.point, safe = self._resume(self.point, safe)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
 
+    def _report(self, round_: int, outcome: str) -> None:
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug(
+                "Round %d on %d balances and %d nodes: %s; dual %.10g, residual %.1e, last error "
+                "of the means %.1e",
+                round_ + 1,
+                len(self.rows),
+                sum(len(integrator.nodes) for integrator in self.integrators),
+                outcome,
+                self.point.value,
+                self.point.imbalance.max(initial=0),
+                np.nan if self.reached is None else self.reached.worst,
+            )
+
     def _resolve_curve(self) -> None:
         """Before λ moves, refine nodes that are too sparse to show the shape of φ."""
         assessment = self._assess(responsive=True)
         jobs = zip(self.integrators, assessment.focuses, assessment.errors, strict=True)
         for integrator, focus, error in jobs:
-            if error > _COARSE and integrator.name == "cubature":
-                integrator.follow(focus)
+            integrator.resolve_curve(focus, error)
         self.start_from(None)
 
     def integrate(self, multipliers: Array) -> Assessment:
         """Choose nodes for a fixed λ."""
         rough = True
-        for _ in range(_MOST_ROUNDS):
+        for round_ in range(_MOST_ROUNDS):
             dual = self.dual()
             self.point = dual.at(dual.lift(multipliers))
+            self._require_room(self._widened_for_pile)
             assessment = self._assess(responsive=False)
             self.reached = assessment
-            rough = rough and max(assessment.errors, default=0) > 0.5
+            self._report(round_, "λ is given")
+            rough = rough and max(assessment.errors, default=0) > _ROUGH
             if rough:
                 for integrator, focus in zip(self.integrators, assessment.focuses, strict=True):
                     integrator.follow(focus)
@@ -168,10 +204,46 @@ class Adaptation:
             towards = self.on_factor(index, direction)
             known = Nodes.join([self.found[index], integrator.nodes])
             deepest = integrator.deepest(towards, known, thorough)
-            self.found[index] = Nodes.join([self.found[index], deepest])[-4096:]
+            self.found[index] = Nodes.join([self.found[index], deepest])[-_MOST_FOUND:]
             integrator.notice(deepest)
             reached.append(Nodes.join([deepest, known]))
         return self.dual(reached)
+
+    def require_room_for_mass(self, assessment: Assessment) -> None:
+        """Raise `OutgrownError` if P* has mass at an open end of some factor's cube."""
+
+        def widened(index: int, integrator: Integrator) -> Integrand | None:
+            focus, nodes = assessment.focuses[index], integrator.nodes
+            probability = normalized(nodes.log_density(focus.on(integrator.basis).eta))[1]
+            tails = Tails(integrator.integrand, nodes.cube[probability.argmax()])
+            return tails.widened_for_mass(focus.multipliers, focus.log_mgf, nodes, probability)
+
+        self._require_room(widened)
+
+    def require_room_for_reach(self, direction: Array) -> None:
+        """Raise `OutgrownError` if φ goes further against a direction beyond some factor's cube."""
+
+        def widened(index: int, integrator: Integrator) -> Integrand | None:
+            towards, basis = self.on_factor(index, direction), integrator.basis
+            nodes = Nodes.join([self.found[index], integrator.nodes])
+            lowest = nodes.lowest_values(towards @ basis.design)[0]
+            lowest[nodes.log_weight == -np.inf] = np.inf
+            tails = Tails(integrator.integrand, nodes.cube[lowest.argmin()])
+            return tails.widened_for_reach(towards, lowest.min(), basis.unit)
+
+        self._require_room(widened)
+
+    def _widened_for_pile(self, index: int, integrator: Integrator) -> Integrand | None:
+        detail = self.point.terms[index - len(self.integrators)].detail
+        return widened_for_pile(integrator.integrand, integrator.nodes, detail.probability)
+
+    def _require_room(self, widened: Callable[[int, Integrator], Integrand | None]) -> None:
+        wider = [
+            widened(index, each) if each.integrand.cube_map.open_ends.any() else None
+            for index, each in enumerate(self.integrators)
+        ]
+        if any(wider):
+            raise OutgrownError(wider)
 
     def _confirms(self, direction: Move, near: DualPoint) -> bool:
         """Say whether a direction that separates the data from the nodes does so from all of φ."""

@@ -49,6 +49,8 @@ def assess(
     scales = [tolerance_unit(term.law) for term in point.dual.terms if isinstance(term, LinearTerm)]
     first, offset = len(scales), sum(map(len, scales))
     scale = np.concatenate([np.zeros(0), *scales, *(each.scale for each in integrators)])
+    # A parameter with no mean has no error in it, and is controlled through a tame function.
+    meanless = ~np.concatenate([np.ones(offset, bool), *(i.has_moment(1) for i in integrators)])
     curvature = point.curvature(point.slack) if integrators and responsive else None
     focuses, totals, shares = [], [], np.zeros((len(integrators), len(scale)))
     for index, integrator in enumerate(integrators):
@@ -59,6 +61,7 @@ def assess(
         total = errors.total(focus.on(integrator.basis))
         own = slice(offset, offset := offset + len(integrator.scale))
         effects = -errors.features[:, : response.shape[1]] @ response.T / scale
+        effects[:, meanless] = 0
         effects[:, own] += errors.parameters[:, : len(integrator.scale)]
         shares[index] = errors.bound(effects)
         # Two rules can err alike in one direction, and the basis drops a little of φ.

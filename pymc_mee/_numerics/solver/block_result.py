@@ -23,6 +23,9 @@ from pymc_mee._utils.typing import Array
 _KEPT_VALUES = 4e7  # floats on nodes that a result may hold; beyond that they are recomputed
 _MORE_TIME = "Raise `time_limit`, or try a larger `tol` or narrower bounds."
 _VAST = 1e9  # a range of φ, in noise units, to blame for a failure
+_USEFUL = 0.03  # the roughest tolerance that is worth suggesting
+_SAFETY = 2.0  # on an error that is estimated to first order, and not bounded
+_ROUNDING = 16 * EPS  # of a mean, relative to its size
 
 
 class BlockResult(NamedTuple):
@@ -43,14 +46,18 @@ def block_result(
     adaptation: Adaptation, assessment: Assessment, parameters: Array, n_factors: int
 ) -> BlockResult:
     """Collect the result, given the number of factors that share the memory."""
+    adaptation.require_room_for_mass(assessment)
     point, factors = adaptation.point, []
+    lost = [np.zeros(0 if adaptation.linear is None else adaptation.linear.law.size)]
     curved = point.terms[len(point.terms) - len(adaptation.integrators) :]
-    for integrator, focus, moments, summary in zip(
-        adaptation.integrators, assessment.focuses, curved, assessment.summaries, strict=True
+    for integrator, moments, summary in zip(
+        adaptation.integrators, curved, assessment.summaries, strict=True
     ):
-        if integrator.integrand.cube_map.open_ends.any():
-            Tails(integrator.integrand).require_empty(focus.multipliers, focus.log_mgf)
-        nodes = integrator.nodes
+        nodes, integrand = integrator.nodes, integrator.integrand
+        lost.append(np.zeros(len(integrator.scale)))
+        if integrand.heavy_ends.any():
+            beyond = Tails(integrand).lost_mean(nodes, moments.detail.probability)
+            lost[-1][: len(beyond)] = _SAFETY * beyond
         small = 2 * nodes.features.size + 20 * len(nodes) < _KEPT_VALUES / n_factors
         finished = integrator.moved_to(Resources()) if small else integrator.released()
         factors.append(TiltedFactor(finished, moments._replace(detail=None), summary, len(nodes)))
@@ -61,7 +68,8 @@ def block_result(
         curvature = BlockCurvature(adaptation.rows, parameters, point.curvature(point.slack), links)
         residual = float(point.imbalance.max())
     mean, sd = adaptation.moments(assessment.summaries)
-    known = assessment.mean_error + 16 * EPS * (np.abs(mean) + np.minimum(sd, assessment.scale))
+    rounding = _ROUNDING * (np.abs(mean) + np.minimum(sd, assessment.scale))
+    known = assessment.mean_error + np.concatenate(lost) + rounding
     mean_error = partial(_mean_error, known, point, assessment, curvature and curvature.hessian)
     if factors:  # now, so that the nodes can be freed; in closed form it waits until it is needed
         mean_error = partial(np.copy, mean_error())
@@ -87,7 +95,7 @@ def _mean_error(
     signs = np.random.default_rng(0).integers(0, 2, (len(point.gradient), 3), dtype=np.int8) * 2 - 1
     causes = np.column_stack([point.gradient, signs * point.rounding[:, None]])
     shifts = parameter_covariance(point.roots, assessment.summaries, hessian.solve(causes)[1])
-    return known + 2 * np.abs(shifts[:, 0]) + np.linalg.norm(shifts[:, 1:], axis=1)
+    return known + _SAFETY * np.abs(shifts[:, 0]) + np.linalg.norm(shifts[:, 1:], axis=1)
 
 
 def convergence_error(
@@ -115,7 +123,7 @@ def convergence_error(
 
 def _advice(adaptation: Adaptation | None) -> str:
     if adaptation is not None:
-        if (reached := adaptation.reached) and adaptation.tolerance < reached.tolerance < 0.03:
+        if (reached := adaptation.reached) and adaptation.tolerance < reached.tolerance < _USEFUL:
             return (
                 f"Try `tol={2 * reached.tolerance:.0e}`, which is within reach, or narrower bounds."
             )

@@ -7,20 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from pymc_mee._numerics.dual.dual import Balances, Move
+from pymc_mee._numerics.dual.dual import EPS, Balances, Move
 from pymc_mee._numerics.dual.feasibility import Conflict, find_conflict, proven_conflict
 from pymc_mee._numerics.dual.newton import Descent
 from pymc_mee._numerics.dual.terms import LinearTerm
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
-from pymc_mee._numerics.integration.methods import method_for, new_integrator
-from pymc_mee._numerics.integration.tails import Tails
+from pymc_mee._numerics.integration.methods import method_for, new_integrator, resumed_within
 from pymc_mee._numerics.problem import Problem
-from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError
+from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError, OutgrownError
 from pymc_mee._numerics.solver.block_result import BlockResult, block_result, convergence_error
 from pymc_mee._numerics.solver.blocks import Block
 from pymc_mee._numerics.solver.ensemble import Ensemble
 from pymc_mee._numerics.solver.state import Saved
+from pymc_mee._utils.errors import ConvergenceError
 from pymc_mee._utils.matrices import best_storage
 from pymc_mee._utils.monitor import (
     MOST_BLOCK_VALUES,
@@ -34,6 +34,12 @@ from pymc_mee._utils.threads import THREADED_ORDER, serial_blas
 from pymc_mee._utils.typing import Array
 
 _ROUGHEST = 5e-3  # the default tolerance gives way to this where the budget cannot reach it
+_FEASIBILITY_ONLY = 0.02  # the tolerance for blocks of a problem that is already infeasible
+_EXACT_BASIS = 1e-11  # a basis that drops less than this serves any noise
+_NARROWER_NOISE = 100  # any other serves noise this many times narrower than it was made for
+_UNPROVABLE = 1e12  # a range of φ, in noise units, whose rounding can pass for a conflict
+# Shares of an observation that may be lost to rounding: in a result, and in calling it a boundary
+_DROWNED, _BLURRED = 1e-2, 1e-3
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,18 @@ class BlockSolver:
             integrators = [self._integrator(index, resources) for index in block.factors]
             adaptation = self._set_up(block, integrators, monitor)
             adaptation.start_from(self._guess(block, integrators))
-            return self._run_or_settle(block, adaptation)
+            while True:  # `Tails` refuses to widen a cube more than a few times
+                try:
+                    return self._run_or_settle(block, adaptation)
+                except OutgrownError as outgrown:
+                    integrators = [
+                        old if wider is None else self._fresh(index, wider, resources)
+                        for index, old, wider in zip(
+                            block.factors, integrators, outgrown.wider, strict=True
+                        )
+                    ]
+                adaptation = self._set_up(block, integrators, monitor)
+                adaptation.start_from(None)
         except OverBudgetError as limit:
             parameters = self._parameters(block)
             raise convergence_error(self.problem, adaptation, parameters, limit) from None
@@ -96,18 +113,28 @@ class BlockSolver:
         noise_scale = self.problem.noise.scale[integrand.rows]
         if self.previous is not None and self.fixed is None:
             old = self.previous.factors[index].integrator
-            # Its basis was made for a noise level, and serves down to a hundredth of it.
-            precise = old.basis.floor < 1e-11 or np.all(noise_scale > old.basis.unit / 100)
+            served = noise_scale > old.basis.unit / _NARROWER_NOISE
+            precise = old.basis.floor < _EXACT_BASIS or served.all()
             if precise and type(old) is method_for(integrand, self.tolerance):
                 return old.restored(resources)
         layouts = self.saved.layouts if self.saved else ()
+        layout = layouts[index] if len(layouts) == len(curve.factors) else None
+        return self._fresh(index, resumed_within(integrand, layout), resources, layout)
+
+    def _fresh(
+        self,
+        index: int,
+        integrand: Integrand,
+        resources: Resources,
+        layout: dict[str, Array] | None = None,
+    ) -> Integrator:
         return new_integrator(
             integrand,
             self.tolerance,
-            noise_scale,
+            self.problem.noise.scale[integrand.rows],
             resources,
             seed=int(np.random.default_rng([self.seed, index]).integers(2**39)),
-            layout=layouts[index] if len(layouts) == len(curve.factors) else None,
+            layout=layout,
             multipliers=None if self.fixed is None else self.fixed[integrand.rows],
         )
 
@@ -155,6 +182,8 @@ class BlockSolver:
         if self.fixed is not None or not len(block.rows):
             multipliers = np.zeros(0) if self.fixed is None else self.fixed[block.rows]
             return collect(adaptation.integrate(multipliers))
+        noise, observed = adaptation.balances.noise.scale, self.problem.observed[block.rows]
+        self._require_digits(block.rows, (noise > 0) * (noise + np.abs(observed)), _DROWNED)
         for attempt in range(3):
             if attempt:
                 adaptation.start_from(None)
@@ -170,16 +199,32 @@ class BlockSolver:
         )
 
     def _conflict(self, adaptation: Adaptation, descent: Descent, proven: bool) -> Conflict | None:
+        if any(each.checked_size > _UNPROVABLE for each in adaptation.integrators):
+            return None
         if proven and not self.diagnose:
-            return proven_conflict(descent)
-        reach = adaptation.reach if adaptation.integrators else None
-        conflict = find_conflict(descent, proven, adaptation.dual(), reach, adaptation.monitor.tick)
-        for index, integrator in enumerate(adaptation.integrators):
-            if conflict is not None and integrator.integrand.cube_map.open_ends.any():
-                direction = adaptation.on_factor(index, conflict.certificate)
-                least = integrator.nodes.project(direction @ integrator.basis.design)[:, 0].min()
-                Tails(integrator.integrand).require_no_lower(direction, least)
+            conflict: Conflict | None = proven_conflict(descent)
+        else:
+            reach = adaptation.reach if adaptation.integrators else None
+            tick = adaptation.monitor.tick
+            conflict = find_conflict(descent, proven, adaptation.dual(), reach, tick)
+        if conflict is not None:
+            adaptation.require_room_for_reach(conflict.certificate)
+            if conflict.on_boundary:
+                involved = adaptation.rows[conflict.weights == conflict.weights.max()]
+                self._require_digits(involved, np.abs(self.problem.observed[involved]), _BLURRED)
         return conflict
+
+    def _require_digits(self, rows: Array, sizes: Array, most_lost: float) -> None:
+        """Refuse rows whose sizes drown in the rounding of the curve's value at the prior mean."""
+        baseline = self.problem.curve.baseline[rows]
+        drowned = np.flatnonzero((sizes > 0) & (EPS * np.abs(baseline) > most_lost * sizes))
+        if drowned.size:
+            row = int(rows[drowned[0]])
+            raise ConvergenceError(
+                f"The priors put the mean of {self.problem.row_label(row)} near "
+                f"{baseline[drowned[0]]:.3g}, and floating point cannot balance that against "
+                f"{self.problem.observed[row]:.3g}. Narrow the bounds, or drop the extreme points."
+            )
 
     def _parameters(self, block: Block) -> Array:
         curve = self.problem.curve
@@ -189,7 +234,7 @@ class BlockSolver:
 
     def roughly(self) -> "BlockSolver":
         """Return a solver that only finds out whether blocks are feasible."""
-        return replace(self, tolerance=0.02)
+        return replace(self, tolerance=_FEASIBILITY_ONLY)
 
 
 def _selector(index: Array, size: int) -> Array | slice:

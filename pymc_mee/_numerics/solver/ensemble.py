@@ -36,18 +36,14 @@ class TiltedFactor(NamedTuple):
         factor = self.integrator.integrand.factor
         return np.concatenate([factor.nonlinear, factor.affine])
 
-    def _has_moment(self, order: int) -> Array:
-        integrand = self.integrator.integrand
-        return np.append(integrand.moments >= order, np.ones(integrand.factor.law.size, bool))
-
     @property
     def mean(self) -> Array:
         """NaN where a prior's tails are too heavy for a mean."""
-        return np.where(self._has_moment(1), self.summary.mean, np.nan)
+        return np.where(self.integrator.has_moment(1), self.summary.mean, np.nan)
 
     @property
     def variance(self) -> Array:
-        return np.where(self._has_moment(2), np.diag(self.summary.covariance), np.inf)
+        return np.where(self.integrator.has_moment(2), np.diag(self.summary.covariance), np.inf)
 
 
 class FactorNodes(NamedTuple):
@@ -161,6 +157,10 @@ class Ensemble:
             integrator.basis.design[:, : nodes.rank],
             integrator.integrand.rows,
         )
+
+    def unit_bounds(self, index: int) -> Array:
+        """Return the ends ``(dimension, 2)`` of a factor's `unit`, which may pass 0 and 1."""
+        return self.factors[index].integrator.integrand.bounds
 
     def covariance_of(self, matrix: Matrix) -> Array:
         """Return the variance of each entry of ``matrix @ θ``."""

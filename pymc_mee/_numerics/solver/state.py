@@ -1,4 +1,8 @@
-"""A solve's state as a few flat arrays, to be stored and resumed from."""
+"""A solve's state as a few flat arrays, to be stored and resumed from.
+
+Arrays that come back may have been edited, rounded or made for another model. They are only read
+here. `warm_start` and `Integrator.vetted` then keep what cannot change the result.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +17,7 @@ _KEYS = (
     *("fitted_weights", "fitted_means", "fitted_roots"),
     *("defensive_weights", "defensive_means", "defensive_roots"),
     *("stride", "cube", "log_weight", "knots", "levels"),
+    *("bounds", "seal"),
 )
 
 
@@ -39,10 +44,28 @@ class Saved(NamedTuple):
 
     @staticmethod
     def from_arrays(arrays: Mapping[str, Array]) -> "Saved":
-        layouts: dict[int, dict[str, Array]] = {}
-        first = 0
-        for factor, key, *padded in np.asarray(arrays["layout_index"], dtype=int):
-            shape = [length for length in padded if length >= 0]
-            values = arrays["layout_values"][first : (first := first + int(np.prod(shape)))]
-            layouts.setdefault(factor, {})[_KEYS[key]] = np.array(values).reshape(shape)
-        return Saved(arrays["multipliers"], arrays["linear_tilt"], list(layouts.values()))
+        """Read what can be read. An array that is missing or not finite comes back empty."""
+        multipliers, tilt, index, values = (
+            np.asarray(arrays.get(name, ()), dtype=float)
+            for name in ("multipliers", "linear_tilt", "layout_index", "layout_values")
+        )
+        return Saved(_finite_vector(multipliers), _finite_vector(tilt), _layouts(index, values))
+
+
+def _finite_vector(array: Array) -> Array:
+    return array if array.ndim == 1 and np.isfinite(array).all() else np.zeros(0)
+
+
+def _layouts(index: Array, values: Array) -> list[dict[str, Array]]:
+    """Return each factor's layout, or none at all if the index does not match the values."""
+    if index.shape[1:] != (5,) or not np.all((index == np.round(index)) & (index >= -1)):
+        return []
+    sizes = np.abs(index[:, 2:]).prod(axis=1)
+    if (sizes.sum(),) != values.shape or np.any(index[:, 1] >= len(_KEYS)):
+        return []
+    layouts: dict[int, dict[str, Array]] = {}
+    pieces = np.split(values, np.cumsum(sizes, dtype=int))
+    for (factor, key, *padded), piece in zip(index.astype(int), pieces, strict=False):
+        shape = [length for length in padded if length >= 0]
+        layouts.setdefault(factor, {})[_KEYS[key]] = piece.reshape(shape).copy()
+    return list(layouts.values())

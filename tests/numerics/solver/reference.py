@@ -77,3 +77,46 @@ def fit_box(curve, lower, upper, observed, noise, random_seed=1, **options):
 def entangled(curve):
     """Hide a curve's structure: the same values, but no parameter is affine or separable."""
     return lambda theta, xp: curve(theta, xp) + 1e-200 * xp.cos(theta.sum(0))
+
+
+def two_index_reference(family, loadings, observed, half_width, steps=32):
+    """Return the means for θ on the unit cube, where the curve is `family` of two weighted means.
+
+    With whole `loadings` (2, d), Simpson's rule on each axis puts the two sums on a lattice. Their
+    law there, and E[θ | sums], are convolutions, so the problem has two dimensions at any d.
+    """
+    shape, level = tuple(steps * loadings.sum(axis=1) + 1), np.arange(steps + 1)
+    simpson = np.where(level % steps, 2 + 2 * (level % 2), 1) / (3 * steps)
+
+    def spectrum(column, weights):
+        lattice = np.zeros(shape)
+        lattice[tuple(np.outer(column, level))] = weights
+        return np.fft.rfft2(lattice)
+
+    plain = np.array([spectrum(column, simpson) for column in loadings.T])
+    mass = np.fft.irfft2(plain.prod(axis=0), shape)
+    kept = mass > 1e-14
+    means = []
+    for axis, column in enumerate(loadings.T):
+        others = np.delete(plain, axis, axis=0).prod(axis=0)
+        moment = np.fft.irfft2(others * spectrum(column, simpson * level / steps), shape)
+        means.append(moment[kept] / mass[kept])
+    indices = np.argwhere(kept) / (np.array(shape) - 1)
+    curves = family(indices.T[:, :, None], np)
+    return solve_on_grid(np.transpose(means), mass[kept], curves, observed, half_width).mean
+
+
+def coupled_trial(family, dimension, noise, seed):
+    """Fit a random curve in which every parameter meets every other; also return the true means."""
+    rng = np.random.default_rng(seed)
+    loadings = np.array([[1, 0, 1, 2, 1], [0, 1, 1, 1, 2]])
+    loadings = np.hstack([loadings, rng.permuted(loadings, axis=0)])[:, :dimension]
+    shares, x = (
+        loadings / loadings.sum(axis=1, keepdims=True),
+        rng.uniform(0, 1, rng.integers(4, 16)),
+    )
+    truth = shares @ rng.uniform(0.1, 0.9, dimension)
+    y = family(truth, x, np) + noise * rng.uniform(-0.9, 0.9, len(x))
+    exact = two_index_reference(lambda s, xp: family(s, x, xp), loadings, y, noise)
+    box = np.zeros(dimension), np.ones(dimension)
+    return fit_box(lambda t, xp: family(xp.dot(shares, t), x, xp), *box, y, noise, seed), exact

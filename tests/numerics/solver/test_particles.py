@@ -3,7 +3,7 @@ import pytest
 
 import pymc_mee as mee
 from pymc_mee._numerics.integration import particles
-from tests.numerics.solver.reference import box_model, entangled, fit_box
+from tests.numerics.solver.reference import box_model, coupled_trial, entangled, fit_box
 
 RNG = np.random.default_rng(0)
 MIXING = RNG.normal(size=(8, 20))
@@ -34,6 +34,18 @@ def assert_agree(exact, rough, tolerance):
 def test_particles_agree_with_cubature(dimension, tol):
     exact, rough = both_ways(dimension, tol=tol)
     assert_agree(exact, rough, 4 * (tol or 5e-3))
+
+
+@pytest.mark.parametrize("dimension", [5, 10])
+def test_particles_agree_with_a_lattice_on_a_coupled_curve(dimension):
+    def logistic(s, x, xp):
+        return 1 / (1 + xp.exp(6 * s[0] * (s[1] - x)))
+
+    fit, exact = coupled_trial(logistic, dimension, 0.03, seed=0)
+    assert "particles" in repr(fit)
+    assert np.abs(exact - 0.5).max() > 0.02
+    assert np.all(np.abs(fit.mean["theta"] - exact) <= fit.mean_error["theta"])
+    assert fit.mean_error["theta"].max() <= 5e-3
 
 
 def test_chains_agree_with_cubature(monkeypatch):

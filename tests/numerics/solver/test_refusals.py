@@ -66,6 +66,31 @@ def test_rows_that_are_feasible_alone_but_not_together():
     assert sorted(error.observations) == ["y[0]", "y[1]"]
 
 
+@pytest.mark.parametrize("curve", [lambda t, xp: t, lambda t, xp: xp.sin(t)])
+def test_each_exact_balance_is_advised_in_its_own_unit(curve):
+    units = np.array([1e5, 1.0, 1e-3])
+    problem = lambda t, xp: curve(t, xp) * units, [0] * 3, [1] * 3, [1.5, 0.4, -0.2] * units
+    error = refusal(*problem, 0)
+    least = [1.5 - curve(1.0, np), 0, 0.2] * units
+    np.testing.assert_allclose(error.half_widths, 1.05 * least, rtol=0.02)
+    assert f"{error.half_widths[2]:g} for y[2]" in str(error)
+    assert fit_box(*problem, error.half_widths).fitted["y"][1] == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_data_that_drown_in_a_vast_prior_are_refused(noise):
+    assert fit_box(lambda t, xp: t, [0], [1e10], [0.3], 0).mean["theta"] == pytest.approx(0.3, 1e-5)
+    error = refusal(lambda t, xp: t, [0], [1e18], [0.3], noise, kind=mee.ConvergenceError)
+    assert "floating point" in str(error)
+
+
+def test_each_round_is_logged(caplog):
+    with caplog.at_level("DEBUG", "pymc_mee"):
+        fit_box(decay, [0, 0], [3, 2], decay([2.0, 1.0], np), 0.3)
+    assert caplog.messages[0].startswith("Round 1 on 10 balances")
+    assert "converged" in caplog.messages[-1]
+
+
 def test_the_widening_covers_every_block():
     error = refusal(lambda t, xp: xp.sin(t), [0, 0], [3, 3], [1.2, 1.5], 0.1)
     assert 5 < error.noise_factor < 5.5
@@ -179,10 +204,11 @@ def test_a_tolerance_beyond_particles_is_refused():
     assert "`tol=" in str(error)
 
 
-def test_a_range_beyond_floating_point_is_named():
+@pytest.mark.parametrize("steepest", [4, 9])
+def test_a_range_beyond_floating_point_is_named(steepest):
     y = 2 * np.exp(0.3 * X) + np.sin(7 * X)
     error = refusal(
-        lambda t, xp: t[0] * xp.exp(t[1] * X), [-5, 0], [5, 9], y, 1.5, kind=mee.MEEError
+        lambda t, xp: t[0] * xp.exp(t[1] * X), [-5, 0], [5, steepest], y, 1.5, kind=mee.MEEError
     )
     assert not isinstance(error, mee.InfeasibleError)
     assert "Narrow the bounds" in str(error)
