@@ -17,6 +17,7 @@ from pymc_mee._numerics.laws.base import Law
 from pymc_mee._reweighting.secant import SecantSteps
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.errors import ConvergenceError, LastState
+from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.typing import Array, Label
 
 _LEAST_WORK = 5e7  # multiplications in an exact Hessian, below which passes need no saving
@@ -48,6 +49,9 @@ def solve_on_draws(
             starts.insert(0, point)
     for start in starts:
         descent = minimize(start, _MOST_STEPS)
+        logger.debug(
+            "%d Newton steps on the draws: %s", descent.iterations, descent.status.name.lower()
+        )
         if descent.status is Status.CONVERGED:
             weights = term.weights(descent.point.terms[0].eta)
             if not _clearly_inside(descent.point, weights, term):
@@ -87,6 +91,7 @@ def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tup
         if not usual or (exact and count > _MOST_QUICK_EXACT_STEPS):
             break
         point = trial.point
+        logger.debug("Quick step %d on the draws: decrement %.1e", count + 1, step.decrement)
         if _noise_narrower(point, _COLLAPSED):
             return origin, False
         if (

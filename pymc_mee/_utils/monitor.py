@@ -1,5 +1,6 @@
 """The budget of a solve, and its progress bar."""
 
+import logging
 import math
 import time
 from typing import Self
@@ -12,6 +13,8 @@ MOST_NODES = 4_000_000  # for each factor
 MOST_VALUES = 200_000_000  # floats held on the nodes of one factor
 MOST_BLOCK_VALUES = 600_000_000  # and of all factors of a block
 _QUIET_SECONDS = 1.0
+
+logger = logging.getLogger("pymc_mee")
 
 
 class OverBudgetError(Exception):

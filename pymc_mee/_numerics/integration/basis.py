@@ -1,4 +1,8 @@
-"""An orthonormal basis for φ on the nodes, whose rank is far below the number of observations."""
+"""An orthonormal basis for φ on the nodes, whose rank is far below the number of observations.
+
+It is a greedy reduced basis. A random sketch estimates what each new curve has outside it, and a
+pivoted QR of the worst of those residuals supplies new columns.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +14,7 @@ from pymc_mee._utils.typing import Array
 
 _RELATIVE = 1e-13  # what a node may lose of its own length
 _SKETCHES = 3
+_WORTH_ADDING = 0.2  # of the allowed loss; well below 1, as the sketch is only an estimate
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,8 @@ class Basis:
             missing = basis._outside(curves[chosen] / basis.unit) / allowed[chosen, None]
             directions, sizes, _ = linalg.qr(missing.T, mode="economic", pivoting=True)
             count = min(
-                np.count_nonzero(np.abs(np.diag(sizes)) > 0.2), len(basis.unit) - basis.rank
+                np.count_nonzero(np.abs(np.diag(sizes)) > _WORTH_ADDING),
+                len(basis.unit) - basis.rank,
             )
             if not count:
                 break

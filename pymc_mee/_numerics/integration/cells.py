@@ -10,6 +10,8 @@ from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.rules import Rule
 from pymc_mee._utils.typing import Array
 
+_LEAST_LEFT = 0.1  # the share of the error left unhalved in one pass, before all is measured again
+
 
 class Cells(NamedTuple):
     """Cells at one tilt. Their nodes stay in the pages in which they were evaluated."""
@@ -78,7 +80,7 @@ def worst_cells(scores: Array, reduction: float) -> Array:
         return np.zeros(0, int)
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf))
     left = 1 - np.cumsum(scores[order]) / scores.sum()
-    return order[: 1 + np.count_nonzero(left > max(0.5 * reduction, 0.1))]
+    return order[: 1 + np.count_nonzero(left > max(0.5 * reduction, _LEAST_LEFT))]
 
 
 def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:

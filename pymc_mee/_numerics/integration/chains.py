@@ -1,4 +1,8 @@
-"""Markov chains for densities that no mixture follows closely enough to sample by importance."""
+"""Markov chains for densities that no mixture follows closely enough to sample by importance.
+
+The preconditioned Crank-Nicolson step m + √(1 − β²)(z − m) + β·noise keeps a Gaussian of mean m.
+Bridge sampling then weighs the chains' points together with independent ones.
+"""
 
 from collections.abc import Callable
 

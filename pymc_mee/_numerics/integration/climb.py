@@ -1,4 +1,8 @@
-"""Local maximisation from many starts at once, without gradients."""
+"""Local maximisation from many starts at once, without gradients.
+
+It is a pattern search: each step tries the neighbours along every axis, the vertex of the parabolas
+through them, and that move with momentum. The best is kept, so the height never falls.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,9 @@
-"""Adaptive cubature: cells of the unit cube, halved where two rules disagree."""
+"""Adaptive cubature: cells of the unit cube, halved where two rules disagree.
+
+On each cell, the difference of a Lobatto and a Gauss rule estimates the error of ∫ f p₀ exp(−λ·φ),
+for f = 1, θ, θ² and φ. The cells that hold most of it are halved, along the axes whose last
+Legendre coefficients are largest. Probes check the log density between the nodes.
+"""
 
 from functools import cached_property
 
@@ -20,6 +25,18 @@ _OVERSHOT = 8.0  # new cells that raise log 𝒫 by this much show that λ must 
 _NARROWEST = 2.0**-48
 _MOST_KEPT_PROBES = 256
 _IRRELEVANT = 60.0  # a log density this far below the normaliser
+_COVERAGE = 2.5  # root sums of squares of the cells' errors, added to their signed sum
+_ERROR_IN_SDS = 4  # the error, in sds, that goes with an error of 1 in widths of the prior
+_UNDERCUT = 0.7  # the share of a goal to aim at, so that a small move of λ does not undo it
+_MISSED_SHARE = 0.25  # of the goal, that unseen mass in one cell may cost
+_ROUGH_AXIS = 0.5  # an axis with this share of a cell's greatest roughness is halved too
+# In log density, for a probe against its cell
+_ABOVE_NODES = 0.7  # twice the highest node is a surprise, whatever the interpolant says
+_ROUGHNESSES = 10  # the interpolant is good to this many of its last coefficients
+_RESOLVED = 3  # if that is more than this, it says nothing
+_LEAST_SURPRISE, _ROUNDING = 1e-7, 1e-13  # absolute, and relative to λ·φ
+_HOLLOW = 0.5  # an interpolant this far above its nodes shows a ridge between them
+_SAMPLING_BIAS = 1e-4  # the mass that draws may misplace
 
 
 class Cubature(Integrator):
@@ -62,7 +79,7 @@ class Cubature(Integrator):
         return twin
 
     def allowed_error(self, tolerance: float) -> float:
-        return 4 * tolerance
+        return _ERROR_IN_SDS * tolerance
 
     def errors(self, focus: Focus) -> ErrorTerms:
         return self._errors(self._cells(focus))
@@ -76,7 +93,7 @@ class Cubature(Integrator):
 
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
         # λ will move again, so go only part of the way while the error is large.
-        self._refine(focus, max(0.7 * goal, min(_ROUGH_ERROR, 0.01 * error**2, 1e-2 * error)))
+        self._refine(focus, max(_UNDERCUT * goal, min(_ROUGH_ERROR, 0.01 * error**2, 1e-2 * error)))
 
     def notice(self, points: Nodes) -> None:
         self._kept_probes = Nodes.join([self._kept_probes, points])[-_MOST_KEPT_PROBES:]
@@ -115,7 +132,7 @@ class Cubature(Integrator):
 
     def _errors(self, cells: Cells) -> ErrorTerms:
         _, totals, differences = cells.totals()
-        return ErrorTerms.between(differences, totals, len(self.scale), coverage=2.5)
+        return ErrorTerms.between(differences, totals, len(self.scale), _COVERAGE)
 
     def _refine(self, focus: Focus, goal: float) -> bool:
         """Halve the worst cells until the error meets `goal`; say whether any was halved."""
@@ -125,7 +142,7 @@ class Cubature(Integrator):
             focus = focus.on(self.basis)
             errors = self._errors(cells)
             scores = np.linalg.norm(errors.whitened(focus), axis=1)
-            missed = self._missed_by_cell(cells, focus) > goal / 4
+            missed = self._missed_by_cell(cells, focus) > _MISSED_SHARE * goal
             error = errors.total(focus)
             overshot = len(pages) > 1 and cells.totals()[0] > focus.log_mgf + _OVERSHOT
             if overshot or (error <= goal and not missed.any()):
@@ -171,18 +188,20 @@ class Cubature(Integrator):
             integrands.reshape(*density.shape, -1) * density[..., None]
         )
         axes = np.zeros(cells.lower.shape, bool)
-        axes[:, self._rule.axes] = ~(roughness < 0.5 * roughness.max(axis=1, keepdims=True))
+        axes[:, self._rule.axes] = ~(roughness < _ROUGH_AXIS * roughness.max(axis=1, keepdims=True))
         return axes
 
     def _surprise(self, cells: Cells, points: Nodes, homes: Array, focus: Focus) -> Array:
         """Return the log of how far the density at points is from what their cells imply."""
         rule, actual = self._rule, points.log_density(focus.eta)
         highest = cells.log_density.max(axis=1)
-        expected = np.where(actual > highest[homes] + 0.7, highest[homes], actual)
+        expected = np.where(actual > highest[homes] + _ABOVE_NODES, highest[homes], actual)
         smooth = np.maximum(cells.log_density, highest[:, None] - 1e4)
-        noise = 1e-7 + 1e-13 * np.sqrt(points.squared_size) * np.linalg.norm(focus.eta)
-        margin = 10 * rule.roughness(smooth).sum(axis=1)[homes] + noise
-        near = np.flatnonzero((margin < 3) & (highest[homes] > focus.log_mgf - _IRRELEVANT))
+        noise = _LEAST_SURPRISE + _ROUNDING * np.sqrt(points.squared_size) * np.linalg.norm(
+            focus.eta
+        )
+        margin = _ROUGHNESSES * rule.roughness(smooth).sum(axis=1)[homes] + noise
+        near = np.flatnonzero((margin < _RESOLVED) & (highest[homes] > focus.log_mgf - _IRRELEVANT))
         near = near[:: 1 + len(near) * smooth.shape[1] // 2**21]
         if near.size:
             home = homes[near]
@@ -238,7 +257,7 @@ class Cubature(Integrator):
         # A ridge can pass between nodes that all have a negligible density.
         highest = cells.log_density.max(axis=1)
         peak = rule.peak(np.maximum(cells.log_density, -1e200))
-        hollow = np.flatnonzero((peak > highest + 0.5) & (peak > focus.log_mgf - _IRRELEVANT))
+        hollow = np.flatnonzero((peak > highest + _HOLLOW) & (peak > focus.log_mgf - _IRRELEVANT))
         hollow = hollow[largest(np.minimum(peak, focus.log_mgf)[hollow], 64)]
         best = rule.fit.points[cells.log_density[hollow].argmax(axis=1)]
         starts = np.concatenate(
@@ -257,7 +276,7 @@ class Cubature(Integrator):
                 most_steps=20,
             )
             self.notice(Nodes.join([probes[odd], self.evaluate(tops)]))
-        missed = self._missed_by_cell(cells, focus.on(self.basis)).max() > goal / 4
+        missed = self._missed_by_cell(cells, focus.on(self.basis)).max() > _MISSED_SHARE * goal
         return bool(missed) and self._refine(focus, goal)
 
     def sampler(self, multipliers: Array, eta: Array) -> Sampler:
@@ -281,4 +300,4 @@ class Cubature(Integrator):
             draws, log_density = self._drawn(nodes, multipliers, eta)
             return draws, log_density - np.log(density.ravel()[boxes])
 
-        return Rejection(propose, 1e-4, self.integrand.names)
+        return Rejection(propose, _SAMPLING_BIAS, self.integrand.names)

@@ -1,8 +1,9 @@
 """Weighted points in independent replicates, whose scatter is their error.
 
-They are scrambled Sobol points from a mixture. Where that mixture fits badly, Markov chains supply
-most of them. Both work on normal scores z = Φ⁻¹(u), where a uniform prior is a standard normal, and
-mass pressed into a face or a corner is an ordinary bump.
+They are scrambled Sobol points from a mixture q, with weights p₀ / q: randomised quasi-Monte Carlo,
+whose bound is Student's t over the replicates, with Bonferroni's correction over the parameters.
+Where q fits badly, Markov chains supply most of the points. Both work on normal scores z = Φ⁻¹(u),
+where a uniform prior is a standard normal, and mass pressed into a face is an ordinary bump.
 """
 
 import zlib
@@ -27,6 +28,11 @@ from pymc_mee._utils.weights import normalized, resampled
 REPLICATES = 16
 FIRST_SIZE = 2**9  # points on a replicate
 _MISS_RATE = 0.004  # the chance that any of a factor's means is off by more than its bound
+_PRIOR_SHARE = 0.05  # of the proposal, which bounds the weights wherever the prior has mass
+_DEFENSIVE_SHARE, _MOST_DEFENDED = 0.02, 0.2  # of one defensive component, and of all
+# The correlation with their starts that chains may keep, and the most steps to spend on that
+_KEEPING_UP, _FORGETTING, _DRAWING = (0.7, 24), (0.15, 250), (0.3, 100)
+_SAMPLING_BIAS = 2e-3  # the mass that draws may misplace
 _NORMALIZED = 1e-4  # a mixture's weights may miss 1 by this, as its fit drops tiny components
 _NEEDED = {
     *("seed_and_size", "stride", "cube", "log_weight", *Warp._fields),
@@ -113,10 +119,10 @@ class ImportanceSampler(Integrator):
 
     @property
     def _proposal(self) -> Proposal:
-        defended = min(0.2, 0.02 * len(self._defensive.weights))
-        parts = [(0.05, self._prior), (defended, self._defensive)]
+        defended = min(_MOST_DEFENDED, _DEFENSIVE_SHARE * len(self._defensive.weights))
+        parts = [(_PRIOR_SHARE, self._prior), (defended, self._defensive)]
         fallback = Mixture.blend([part for part in parts if part[0]])
-        return Proposal(self._warp, self._fitted, fallback, 0.05 + defended)
+        return Proposal(self._warp, self._fitted, fallback, _PRIOR_SHARE + defended)
 
     def _sobol_scores(self, rng: np.random.Generator, size: int) -> Array:
         from scipy.stats import qmc  # slow to import, and only particles need it
@@ -169,7 +175,7 @@ class ImportanceSampler(Integrator):
         starts = to_scores(self.nodes.cube[np.concatenate(picks)])
         chains = self._chains(target, starts, rng)
         # While λ moves the chains only have to keep up; at the end they must forget their starts.
-        memory = chains.forget(0.7, 24) if size == FIRST_SIZE else chains.forget(0.15, 250)
+        memory = chains.forget(*(_KEEPING_UP if size == FIRST_SIZE else _FORGETTING))
         apart = int(np.clip(memory / 3, 4, 4 if size == FIRST_SIZE else 30))
         self._stride = chains.stride
         visits = [chains.advance(apart) for _ in range(size * 3 // 4 // per_replicate)]
@@ -202,7 +208,7 @@ class ImportanceSampler(Integrator):
 
         if self._stride:
             return partial(self._draw_by_chains, multipliers, eta)
-        return Rejection(propose, 2e-3, self.integrand.names)
+        return Rejection(propose, _SAMPLING_BIAS, self.integrand.names)
 
     def _draw_by_chains(
         self, multipliers: Array, eta: Array, count: int, rng: np.random.Generator
@@ -216,7 +222,7 @@ class ImportanceSampler(Integrator):
             self.nodes.cube[rng.permutation(resampled(probability, max(count, 256), rng))]
         )
         chains = self._chains(log_density, starts, rng)
-        chains.forget(0.3, 100)
+        chains.forget(*_DRAWING)
         for _ in range(25):
             if not chains.moves.all():
                 chains.advance(12)

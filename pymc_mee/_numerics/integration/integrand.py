@@ -101,8 +101,9 @@ class Integrand:
         tasks = 0 if executor is None else self._tasks_for(len(cube))
         if not tasks:
             return map(self._patch, chunks)
-        # The patches are the same as without an executor, and so is all that follows from them.
-        each = min(-(-tasks // len(chunks)), len(chunks[-1]))
+        # The clock only deals out the points, which are joined into the same patches again. No
+        # piece is a single point, as BLAS rounds a product with a vector in another way.
+        each = max(min(-(-tasks // len(chunks)), len(chunks[-1]) // 2), 1)
         pieces = (piece for chunk in chunks for piece in np.array_split(chunk, each))
         done = batched(map_on(self._patch, pieces, executor), each)
         return (Patch(*map(np.concatenate, zip(*parts, strict=True))) for parts in done)

@@ -20,6 +20,9 @@ from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
+_RECHECK = 4  # φ is searched for a pole again once it is this many times its checked size
+_LEVEL_RELATIVE, _LEVEL_IN_UNITS = 1e-13, 1e-11  # a search for the least φ ends below either
+
 
 class Focus(NamedTuple):
     """A tilt, and how much an error in E[s] matters under it."""
@@ -136,7 +139,7 @@ class Integrator(ABC):
         )
         features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
         nodes = Nodes(*patch[:4], features, integrand.factor.law)
-        if not nodes.squared_size.max() <= (4 * self.checked_size) ** 2:
+        if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
             starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
             self.checked_size = integrand.require_bounded(starts, basis.unit)
         self.basis = basis
@@ -201,7 +204,9 @@ class Integrator(ABC):
                 starts.append(chunk[largest(objective(chunk), 2)])
             starts.append(rng.integers(0, 2, (min(2**dimension, 16), dimension)).astype(float))
         size = np.abs(depths.max())
-        flat = float(max(1e-13 * size, 1e-11 * np.abs(direction) @ self.basis.unit))
+        flat = float(
+            max(_LEVEL_RELATIVE * size, _LEVEL_IN_UNITS * np.abs(direction) @ self.basis.unit)
+        )
         tops, heights = climb(objective, np.concatenate(starts), flat=flat)
         if thorough:
             polished = [_polish(objective, tops[best]) for best in largest(heights, 2)]
@@ -247,7 +252,7 @@ class Integrator(ABC):
 
     @abstractmethod
     def allowed_error(self, tolerance: float) -> float:
-        """Return the `Errors.total` that goes with a tolerance on the mean."""
+        """Return the `ErrorTerms.total` that goes with a tolerance on the mean."""
 
     @abstractmethod
     def follow(self, focus: Focus) -> None:
@@ -259,7 +264,7 @@ class Integrator(ABC):
 
     @abstractmethod
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
-        """Bring `Errors.total` from `error` towards `goal`."""
+        """Bring `ErrorTerms.total` from `error` towards `goal`."""
 
     @abstractmethod
     def finds_missed_mass(self, focus: Focus, goal: float) -> bool:

@@ -16,6 +16,11 @@ MOST_DIMENSIONS = 100
 _MOST_CELLS = (2**17, 2048, 512, 64, 8)  # of enumerated discrete values, by continuous dimension
 _FEW_ROWS = 256  # for which a few more columns of the basis cost next to nothing
 _FINE = 2e-4  # below this tolerance cubature beats particles in four dimensions
+_DROPPED_IF_FEW, _DROPPED = 1e-6, 1e-4  # shares of the tolerance that the basis may drop
+_DROPPED_IF_EXACT = 1e-13  # an exact balance's λ may be of any size
+_ROUNDING = 8 * EPS  # of φ, relative to its baseline
+_STILL = 1e-14  # a row that moves less than this share of the largest holds only rounding
+_VAST = 1e6  # a size of φ, in units, whose directions must stay apart from the small ones
 _WIDEST = 4.0**6  # the furthest that `Tails` moves a face
 
 
@@ -64,23 +69,22 @@ def new_integrator(
     noisy = noise_scale > 0
     unit = np.where(noisy, noise_scale, natural_size(extent[0], np.abs(integrand.baseline)))
     if multipliers is not None:  # a row that only rounding moves must not be resolved
-        unit[(multipliers == 0) & (unit < 1e-14 * unit.max(initial=0))] = unit.max(initial=0)
+        unit[(multipliers == 0) & (unit < _STILL * unit.max(initial=0))] = unit.max(initial=0)
     integrand.require_no_crossing(unit)
     # The basis may drop what changes λ·φ by less than the tolerance. Noise keeps λ·unit near 1.
-    floor = (1e-6 if len(unit) <= _FEW_ROWS else 1e-4) * min(
-        tolerance or 1.0, method.default_tolerance
-    )
+    share = _DROPPED_IF_FEW if len(unit) <= _FEW_ROWS else _DROPPED
+    floor = share * min(tolerance or 1.0, method.default_tolerance)
     if multipliers is not None:
         floor /= max(1.0, float(np.linalg.norm(multipliers * unit)))
     elif not noisy.all():
-        floor = 1e-13
-    floor += 8 * EPS * float(np.linalg.norm(integrand.baseline / unit))
+        floor = _DROPPED_IF_EXACT
+    floor += _ROUNDING * float(np.linalg.norm(integrand.baseline / unit))
     integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), extent, resources)
     integrator.seed = seed
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank
     # A basis also separates vast directions from small ones, so it stays where there are any.
-    if rank > max(32, len(unit) / 2) and integrator.checked_size < 1e6:
+    if rank > max(32, len(unit) / 2) and integrator.checked_size < _VAST:
         integrator.basis = integrator.basis.uncompressed()
     integrator.lay_out(None if layout is None else integrator.vetted(layout))
     return integrator

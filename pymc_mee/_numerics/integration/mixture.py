@@ -1,4 +1,8 @@
-"""Gaussian mixtures, as proposals for importance sampling."""
+"""Gaussian mixtures, as proposals for importance sampling.
+
+They are fitted to weighted points by expectation maximisation from k-means++ seeds. Each covariance
+is shrunk towards the pooled one, the more so the fewer points it rests on.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

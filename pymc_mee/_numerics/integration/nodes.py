@@ -1,4 +1,8 @@
-"""Weighted nodes on a factor's nonlinear parameters, with its affine ones in closed form."""
+"""Weighted nodes on a factor's nonlinear parameters, with its affine ones in closed form.
+
+For φ = c(u) + A(u) β, the normaliser is Σ w exp(−λ·c) M(Aᵀλ) over the nodes u, where M is that of
+β's law. Moments follow from those given u, by the law of total covariance (Rao-Blackwellisation).
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -1,5 +1,8 @@
 """Particles for factors of many dimensions: adapt the replicates' proposal, then check it.
 
+This is adaptive importance sampling: the proposal is fitted to the weighted points, tempered where
+they are too few, and the points are drawn anew. A result must agree with a fresh sample.
+
 Where φ is enormous, the slightest change of λ raises a spike that no sample would meet. Such points
 are kept as spike nodes, which hold λ back and carry next to no mass while it stays.
 """
@@ -30,6 +33,16 @@ _TRAINING_POINTS = 12_000
 _MOST_DEFENSIVE = 48
 _MOST_SPIKE_NODES = 2048
 _SPIKE_DISCOUNT = np.log(10)  # so that a spike that is also sampled hardly counts twice
+_LEAST_EFFECT = 1e-9  # in sds, for a spike node or for a gap between two samples
+_PEAK_EFFECT = 1e-3  # in sds, for a peak to get a defensive component
+_SPIKE_WHILE_SHARPENING = 0.3  # in sds; a larger spike is dealt with before points are added
+_SPIKE_SHARE = 0.1  # of the goal, that one spike may cost at the end
+_ERROR_IN_SDS = 50  # the error of all moments, in sds, that goes with 1 in widths of the prior
+# The efficiency at which one Gaussian is proposal enough, while λ moves and at the end
+_GOOD_TO_FOLLOW, _GOOD_TO_FINISH = 0.1, 0.5
+_IMPROVING = 1.3  # a refit that gains less efficiency than this calls for more points
+_MOST_REFITS = 40
+_FIRST_STRIDE = 0.5
 
 
 class Particles(ImportanceSampler):
@@ -49,14 +62,14 @@ class Particles(ImportanceSampler):
     def _with_spikes(self, nodes: Nodes, focus: Focus) -> Nodes:
         """Return the spike nodes, joined by the strongest spikes among `nodes`."""
         extreme, effect = spikes(nodes, focus.on(self.basis))
-        strongest = largest(effect * extreme, 64, above=1e-9)
+        strongest = largest(effect * extreme, 64, above=_LEAST_EFFECT)
         added = nodes[strongest].weighted(-_SPIKE_DISCOUNT)
         return Nodes.join([self._spike_nodes, added])[-_MOST_SPIKE_NODES:]
 
     def allowed_error(self, tolerance: float) -> float:
         # The scatter of few points is itself too uncertain to accept.
         enough = self._size >= min(_LEAST_FINAL_SIZE, self._largest_size)
-        return enough * 50 * tolerance
+        return enough * _ERROR_IN_SDS * tolerance
 
     @property
     def _largest_size(self) -> int:
@@ -81,21 +94,21 @@ class Particles(ImportanceSampler):
 
     def follow(self, focus: Focus) -> None:
         size, previous = FIRST_SIZE if self._stride else min(self._size, 2 * FIRST_SIZE), 0.0
-        for _ in range(40):
-            self._refit(focus, 0.1)
+        for _ in range(_MOST_REFITS):
+            self._refit(focus, _GOOD_TO_FOLLOW)
             self._renew(size, focus)
             log_mgf = normalized(self.nodes.log_density(focus.on(self.basis).eta))[0]
             efficiency = self._efficiency(focus)
             if efficiency * len(self.nodes) > _FOLLOWING_ESS or log_mgf > focus.log_mgf + _OVERSHOT:
                 return
-            if efficiency < 1.3 * previous:
+            if efficiency < _IMPROVING * previous:
                 size *= 2
                 if self._stride or efficiency < _LEAST_EFFICIENCY:
-                    size, self._stride = FIRST_SIZE, self._stride or 0.5
+                    size, self._stride = FIRST_SIZE, self._stride or _FIRST_STRIDE
             previous = efficiency
 
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
-        defensive, spiked = self._explore(focus, 0.3)
+        defensive, spiked = self._explore(focus, _SPIKE_WHILE_SHARPENING)
         if spiked:
             return
         self._add_defensive(defensive)
@@ -105,15 +118,15 @@ class Particles(ImportanceSampler):
         growth = excess ** (2 if self._stride else 1.5) if goal else _LEAST_FINAL_SIZE / self._size
         size = self._size * 2 ** int(np.clip(np.ceil(np.log2(growth)), 1, 3))
         if self._efficiency(focus) < _LEAST_EFFICIENCY and not self._stride:
-            self._stride, size = 0.5, self._size // 2
-        self._refit(focus, 0.5)
+            self._stride, size = _FIRST_STRIDE, self._size // 2
+        self._refit(focus, _GOOD_TO_FINISH)
         self._renew(max(min(size, self._largest_size), 2 * min(self._size, size)), focus)
 
     def notice(self, points: Nodes) -> None:
         self._kept_probes = np.concatenate([self._kept_probes, points.cube])[-16:]
 
     def finds_missed_mass(self, focus: Focus, goal: float) -> bool:
-        allowed = goal / 10
+        allowed = _SPIKE_SHARE * goal
         found, spiked = self._explore(focus, allowed)
         if spiked:
             return True
@@ -146,7 +159,8 @@ class Particles(ImportanceSampler):
         means = slice(1 + len(self.scale))
         own = self.errors(focus).total(focus)
         return bool(
-            np.linalg.norm(gaps) <= own and np.all(np.abs(gaps[means]) <= bounds[means] + 1e-9)
+            np.linalg.norm(gaps) <= own
+            and np.all(np.abs(gaps[means]) <= bounds[means] + _LEAST_EFFECT)
         )
 
     def _adds_spike_nodes(self, nodes: Nodes, focus: Focus, allowed: float) -> bool:
@@ -191,7 +205,7 @@ class Particles(ImportanceSampler):
         nodes = self.evaluate(special.ndtr(peaks.centres))
         nodes = nodes.weighted(log_normal(peaks.centres) + peaks.log_volume)
         effect = spikes(nodes, focus.on(self.basis))[1]
-        defensive = peaks.as_components(effect - 1e-3, self._defensive)
+        defensive = peaks.as_components(effect - _PEAK_EFFECT, self._defensive)
         return defensive, self._adds_spike_nodes(nodes, focus, allowed)
 
     def _add_defensive(self, defensive: Mixture) -> None:

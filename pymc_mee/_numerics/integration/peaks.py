@@ -1,4 +1,7 @@
-"""Find the peaks of a density on normal scores that a proposal would rarely visit."""
+"""Find the peaks of a density on normal scores that a proposal would rarely visit.
+
+Each peak that a climb finds is measured by Laplace's approximation along the axes.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +19,8 @@ from pymc_mee._utils.weights import largest
 
 LARGEST_SCORE = 7.5
 EXTREME = 100.0  # a squared influence this many times the typical one marks a spike
-_UNDERSAMPLED = np.log(30)
+_UNDERSAMPLED = np.log(30)  # the ratio of density to proposal at which a peak counts as missed
+_MASS_EFFECT = 10  # sds by which a point that held all the mass is taken to move P*
 _MOST_AT_ONCE = 8
 
 
@@ -28,7 +32,7 @@ def spikes(nodes: Nodes, focus: Focus) -> tuple[Array, Array]:
     influence = focus.influence(nodes)
     log_mass = nodes.log_density(focus.eta) - focus.log_mgf
     effect = np.logaddexp(0, log_mass + 2 * np.log(influence)) / influence
-    effect = np.maximum(effect, np.exp(np.minimum(log_mass, 0)) * 10)
+    effect = np.maximum(effect, np.exp(np.minimum(log_mass, 0)) * _MASS_EFFECT)
     return influence**2 > EXTREME * focus.typical, effect
 
 

@@ -1,4 +1,8 @@
-"""The density that particles are proposed from, on normal scores."""
+"""The density that particles are proposed from, on normal scores.
+
+It is a defensive mixture, (1 − s) q_fitted + s q_fallback. The fitted part is a Gaussian mixture
+behind a warp of each axis, whose intricacy is chosen by the likelihood of held-out points.
+"""
 
 from typing import NamedTuple
 

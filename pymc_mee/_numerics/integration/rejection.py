@@ -1,4 +1,7 @@
-"""Independent draws by rejection."""
+"""Independent draws by rejection sampling.
+
+A proposal of importance weight w is accepted with probability min(1, w / c), for a ceiling c.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

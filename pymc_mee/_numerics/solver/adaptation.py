@@ -22,11 +22,9 @@ from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
 from pymc_mee._utils.matrices import embed
-from pymc_mee._utils.monitor import Monitor, OverBudgetError
+from pymc_mee._utils.monitor import Monitor, OverBudgetError, logger
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import normalized
-
-_log = logging.getLogger("pymc_mee")
 
 _MOST_ROUNDS = 200
 _MOST_STEPS = 300
@@ -128,8 +126,8 @@ class Adaptation:
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
 
     def _report(self, round_: int, outcome: str) -> None:
-        if _log.isEnabledFor(logging.DEBUG):
-            _log.debug(
+        if logger.isEnabledFor(logging.DEBUG):
+            logger.debug(
                 "Round %d on %d balances and %d nodes: %s; dual %.10g, residual %.1e, last error "
                 "of the means %.1e",
                 round_ + 1,

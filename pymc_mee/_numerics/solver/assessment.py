@@ -1,4 +1,8 @@
-"""How good a block's nodes are at one λ, and how much better they must become."""
+"""How good a block's nodes are at one λ, and how much better they must become.
+
+An error e in E[φ] moves λ by H⁻¹e, and so every mean by −Cov(θ, φ) H⁻¹e. That first-order effect is
+added to the direct error of the mean, and the factors' shares are added in quadrature.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +16,10 @@ from pymc_mee._numerics.integration.integrator import Focus, Integrator
 from pymc_mee._numerics.integration.summary import FactorSummary, parameter_covariance, summarize
 from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array
+
+_BESIDE_PARTICLES = 100  # times its default tolerance, the roughest that cubature then becomes
+_CONSTANT = 1e-6  # the least spread of a term, as a share of its size, to measure errors against
+_ROUNDING = 30 * EPS  # of an integral, relative to the terms of its exponent
 
 
 class Assessment(NamedTuple):
@@ -77,7 +85,7 @@ def assess(
     goals, met = [], worst
     for integrator, focus, total, share in zip(integrators, focuses, totals, shares, strict=True):
         # Beside particles, cubature need not be as rough as they are.
-        cap = 100 * integrator.default_tolerance if mixed else 1.0
+        cap = _BESIDE_PARTICLES * integrator.default_tolerance if mixed else 1.0
         goal = integrator.allowed_error(min(tolerance, cap))
         excess = share[combined > tolerance].max(initial=0) / tolerance * np.sqrt(len(shares))
         if excess > 1:
@@ -97,7 +105,7 @@ def _sensitivity(
     """Return the whitener of an error in a term's E[s], and the shift that it gives every mean."""
     size = len(point.terms[term].mean)
     # The error matters against the spread of s, unless s is constant, and by how far it moves λ.
-    constant = 1e-6 * (1 + np.linalg.norm(point.terms[term].mean))
+    constant = _CONSTANT * (1 + np.linalg.norm(point.terms[term].mean))
     whitener = np.eye(size) / (np.linalg.norm(point.roots[term]) + constant)
     if curvature is None:
         return whitener, np.zeros((n_parameters, size))
@@ -111,5 +119,5 @@ def _rounding(integrator: Integrator, focus: Focus) -> float:
     """Return the error that rounding in the exponent puts in any rule."""
     varying = np.abs(focus.eta) @ np.abs(focus.mean)
     return float(
-        30 * EPS * (varying + np.abs(focus.multipliers * integrator.integrand.baseline).sum())
+        _ROUNDING * (varying + np.abs(focus.multipliers * integrator.integrand.baseline).sum())
     )

@@ -67,7 +67,7 @@ class Solution:
     problem: Problem
     ensemble: Ensemble
     curvature: DualCurvature
-    residual: float  # the largest error of a balance, in noise sds or, if exact, in φ's spread
+    residual: float  # the largest error of a balance, in noise sds or, if exact, in `Dual.unit`
     iterations: int
 
     @property

@@ -31,8 +31,8 @@ def fit_of(curve, observed, noise, **options):
 def test_a_bounded_curve_whose_data_lie_far_out_in_the_prior(prior, law):
     y = special.expit(2 * (X - 1.5))
     fit = fit_of(lambda: pt.sigmoid(prior() * (X - 1.5)), y, 0.05)
-    b, weight = grid([np.linspace(law.ppf(1e-30), 6, 400)], 12)
-    mass = np.maximum(weight * law.pdf(b[:, 0]), 1e-300)
+    b, weight = grid([np.linspace(law.ppf(1e-30), min(law.isf(1e-290), 6), 400)], 12)
+    mass = weight * law.pdf(b[:, 0])
     exact = solve_on_grid(b, mass, special.expit(b * (X - 1.5)), y, 0.05)
     assert fit.mean["b"] == pytest.approx(exact.mean[0], abs=1e-6)
     tree = fit.sample(250, random_seed=0)
