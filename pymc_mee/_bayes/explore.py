@@ -19,7 +19,7 @@ from pymc_mee._utils.errors import InfeasibleError, ModelError
 _INTERVALS = ("interval", "logodds")
 _FEW = 6  # parameters, up to which jumps cross a polytope faster than reflections do
 _SEVERAL = 50  # parameters, up to which jumps are worth their cost for points and mixtures
-_MAX_PARAMETERS, _MAX_LINEAR = 500, 2000
+_MAX_PARAMETERS, _MAX_LINEAR = 500, 2000  # past which jumps, and reflections, mix too slowly
 _SLOW = 300  # moves for each draw, past which other coordinates are worth a try
 
 

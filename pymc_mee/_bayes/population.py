@@ -1,6 +1,8 @@
 """A population of points that finds the feasible region and takes its shape.
 
 It only prepares PyMC's sampler, with starts, directions to jump in and a thinning interval.
+Smooth likelihoods come in by tempering, as in sequential Monte Carlo, and the bounded noise by
+subset simulation on the distance from the region. The moves are those of differential evolution.
 """
 
 from collections.abc import Callable
@@ -15,8 +17,9 @@ from pymc_mee._utils.weights import effective_size
 
 _KEPT = 0.3  # the share of the population that survives each level
 _PATIENCE = 8  # levels over which the search must make progress
-_MAX_STAGES = 200
-_MAX_SWEEPS = 600
+_PROGRESS = 0.999  # of the distance over those levels, short of which the region is given up
+_MAX_STAGES = 200  # of tempering
+_MAX_SWEEPS = 600  # over which the memory is measured
 _FORGOTTEN = 0.4  # the correlation with its start at which a point counts as new
 
 
@@ -78,7 +81,7 @@ class Population:
                 return False
             levels.append(distance[kept[-1]])
             logp = logp[self._resample(kept)]
-            stalled = len(levels) > _PATIENCE and levels[-1] > 0.999 * levels[-1 - _PATIENCE]
+            stalled = len(levels) > _PATIENCE and levels[-1] > _PROGRESS * levels[-1 - _PATIENCE]
             if not levels[-1] or stalled:
                 return not distance[kept[0]]
 

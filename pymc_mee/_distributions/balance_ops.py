@@ -21,6 +21,8 @@ from pymc_mee._distributions.missing import differentiable
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._utils.errors import ModelError
 
+_WHOLE = 1e-9  # the rounding that subtracting the mean may leave on a count
+
 
 class BalanceRV(SymbolicRandomVariable):
     """`mu` plus noise."""
@@ -129,6 +131,6 @@ def _law_logp(op: Any, values: Any, mu: Any, noise: Any, **kwargs: Any) -> Tenso
         logp = pm.logp(noise, residual)
     else:
         count = pt.round(residual)
-        whole = (abs(residual - count) < 1e-9).all(axis=tuple(range(-op.ndim_supp, 0)))
+        whole = (abs(residual - count) < _WHOLE).all(axis=tuple(range(-op.ndim_supp, 0)))
         logp = pt.switch(whole, pm.logp(noise, count.astype(noise.dtype)), -np.inf)
     return pt.switch(missing.any(axis=tuple(range(-op.ndim_supp, 0))), 0.0, logp)

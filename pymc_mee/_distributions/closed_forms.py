@@ -20,7 +20,8 @@ from pymc_mee._utils.typing import Array, Label
 
 type Evaluate = Callable[[Sequence[Any]], list[Array]]
 
-_MAX_INTEGERS = 10_000_000
+_MAX_INTEGERS = 10_000_000  # in the table of a DiscreteUniform
+_SKEW = 1e-6  # of a correlation against its mirror image, as float32 or an inverse leaves it
 
 # What a parameter must be, in words and as a test.
 type Rule = tuple[str, Callable[[Array], Array]]
@@ -198,7 +199,7 @@ def _mv_normal(mu: Array, cov: Array, *, shape: Shape, subject: str) -> Law:
     try:
         if np.isfinite(mu).all() and np.isfinite(cov).all():
             spreads = np.sqrt(np.abs(np.diagonal(cov, axis1=-2, axis2=-1)))
-            if (np.abs(cov - cov.mT) <= 1e-6 * spreads[..., None] * spreads[..., None, :]).all():
+            if (np.abs(cov - cov.mT) <= _SKEW * spreads[..., None] * spreads[..., None, :]).all():
                 means = flatten(mu, shape, subject).reshape(-1, shape[-1])
                 return laws.MvNormal(means, flatten(cov, shape[:-1], subject, core=2))
     except np.linalg.LinAlgError:

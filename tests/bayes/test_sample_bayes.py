@@ -197,3 +197,11 @@ def test_a_prior_has_no_density_where_its_parameters_are_out_of_range():
         spread = pm.Uniform("spread", -1, 1)
         mee.Balance("y", pm.Laplace("t", 0, spread), noise=100, observed=0.0)
     assert_follows(sample(model)["posterior"]["spread"], stats.uniform(0, 1))
+
+
+def test_a_mixture_of_bounded_noises():
+    noise = pm.Mixture.dist([0.5, 0.5], pm.Uniform.dist([-1e-3, -2e-3], [0, 2e-3]))
+    with pm.Model() as model:
+        mee.Balance("y", pm.Uniform("level", -50, 50), noise=noise, observed=[20.0])
+    above = sample(model, 300)["posterior"]["level"] > 20
+    assert abs(above.mean() - 0.75) < 0.1

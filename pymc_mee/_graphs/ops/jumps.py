@@ -17,7 +17,7 @@ from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 _ROUNDING = (ps.Floor, ps.Ceil, ps.Trunc, ps.RoundHalfToEven, ps.RoundHalfAwayFromZero, ps.IntDiv)
-_CHORDS = 128
+_CHORDS = 128  # across the box, each bisected towards a step
 _HALVINGS = 50  # which bring a chord down to rounding
 _JUMP = 1e-6  # of φ's range, far more than a continuous φ changes over that distance
 

@@ -26,8 +26,8 @@ from pymc_mee._utils.typing import Array
 SEED = 0  # for the choice of nodes, which must be a function of the inputs
 _CACHED_NUMBERS = 2**24
 _CACHED_RESULTS = 256
-_FEW_NODES = 20_000
-_FINER = 1e-8
+_FEW_NODES = 20_000  # for each factor, below which a finer integral costs milliseconds
+_FINER = 1e-8  # the tolerance of that integral
 
 
 @dataclass(frozen=True)

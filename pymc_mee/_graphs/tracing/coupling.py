@@ -1,4 +1,8 @@
-"""Which parameters interact, and which of them a tape is jointly affine in."""
+"""Which parameters interact, and which of them a tape is jointly affine in.
+
+Terms are the connected components of the elements that feed a nonlinear operation. Within a term,
+the affine parameters are a greedy independent set in the graph of those that multiply each other.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,8 @@
-"""The constant matrix through which some parameters enter a tape's outputs."""
+"""The constant matrix through which some parameters enter a tape's outputs.
+
+A small one comes from forward derivatives along every parameter. A large one is carried through
+the linear instructions as a sum of sparse or dense parts.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Forward derivatives of a tape, in which terms that do not interact share their directions."""
+"""Forward derivatives of a tape, in which terms that do not interact share their directions.
+
+This is forward mode with column compression (Curtis, Powell and Reid): it takes as many passes as
+the largest term has parameters.
+"""
 
 import numpy as np
 from scipy import sparse

@@ -100,7 +100,7 @@ _STEPS = (np.floor, np.ceil, np.trunc, np.around, np.sign, np.floor_divide)
 
 
 def _slope(function: Callable[[Array], Array], x: Array, direction: Any, step: Array) -> Array:
-    """Differentiate along `direction` by central differences, at the step that agrees best."""
+    """Differentiate along `direction` by Richardson's extrapolation of central differences."""
 
     def difference(h: Array) -> Array:
         return (function(x + h * direction) - function(x - h * direction)) / (2 * h)

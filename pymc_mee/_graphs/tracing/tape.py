@@ -16,8 +16,8 @@ from scipy import sparse
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array, Matrix
 
-MAX_ELEMENTS = 200_000_000
-MAX_INSTRUCTIONS = 1_000_000
+MAX_ELEMENTS = 200_000_000  # 1.6 GB of ids
+MAX_INSTRUCTIONS = 1_000_000  # each is a NumPy call on every pass
 CONSTANT = -1  # in place of an id
 _SIGNS: dict[Any, tuple[float, ...]] = {
     np.add: (1.0, 1.0),

@@ -14,13 +14,13 @@ from pytensor.graph.basic import Variable, clone_get_equiv
 from pytensor.graph.traversal import ancestors
 from scipy import sparse
 
-from pymc_mee._graphs.tracing import rules
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED, Coupling
 from pymc_mee._graphs.tracing.design import design_matrix
 from pymc_mee._graphs.tracing.interpreter import Scope, UntraceableError, checked
 from pymc_mee._graphs.tracing.jacobian import Jacobian
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
+from pymc_mee._graphs.tracing.rules.opaque import PointByPoint, call_batched, probe_shapes
 from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, concatenate, constants_of, ids_of
 from pymc_mee._graphs.tracing.tape import CONSTANT, Tape
@@ -197,7 +197,5 @@ def _as_one_call(outputs: list[Any], symbols: dict[Any, Value], known: dict[Any,
         {copies[x]: given[x] for x in copies if x not in free},
     )
     arguments = [given[x] for x in free]
-    shapes = rules.opaque.probe_shapes(function, [x.shape for x in arguments], "The model")
-    return rules.opaque.call_batched(
-        rules.opaque.PointByPoint(function, shapes, "it"), arguments, shapes
-    )
+    shapes = probe_shapes(outputs, Scope(known | symbols), function, [x.shape for x in arguments])
+    return call_batched(PointByPoint(function, shapes, "the model"), arguments, shapes)

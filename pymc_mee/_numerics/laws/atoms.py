@@ -12,12 +12,11 @@ import numpy as np
 
 from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._numerics.laws.cube_maps import MixtureMap, PointMap
-from pymc_mee._numerics.laws.line_map import LineMap
+from pymc_mee._numerics.laws.line_map import WHOLE_POWER, LineMap
 from pymc_mee._utils.typing import Array
 
 _CELLS = 4096  # of a two-point Gauss rule, which errs by 1e-8 on a kink
 _JUMP = 1e-3  # of the logp over the last few floats, more than any density's slope gives
-_LEVEL = 1e-4  # the power of a density that is level at its end; any other changes there by itself
 _MISSING = 1e-12  # the least missing mass that is not rounding
 _EXPLAINED = 0.01  # the share of the missing mass that atoms may leave unexplained
 
@@ -39,7 +38,8 @@ def with_atoms(
     nodes = (np.arange(_CELLS)[:, None] + 0.5 + np.array([-1, 1]) / np.sqrt(12)) / _CELLS
     inside = np.exp(line(nodes.reshape(-1, 1))[1]).mean()
     masses, missing = np.where(possible, np.exp(at_ends), 0.0), 1 - inside
-    jumps = (np.abs(at_ends - logp(line.inner)) > _JUMP) & (np.abs(line.powers) < _LEVEL)
+    # A density that is not level at an end changes there by itself.
+    jumps = (np.abs(at_ends - logp(line.inner)) > _JUMP) & (np.abs(line.powers) < WHOLE_POWER)
     atoms = possible & (jumps | np.isin(ends, censored))
     for more in product([False, True], repeat=2):
         unexplained = abs(missing - masses[atoms | more].sum())

@@ -1,4 +1,8 @@
-"""Finding where a density on the real line lives, from its values alone."""
+"""Finding where a density on the real line lives, from its values alone.
+
+The log density is read on a geometric grid, whose weighted quantiles give typical values. Where it
+drops to −inf beside mass that matters, repeated subdivision finds the edge to the last float.
+"""
 
 from collections.abc import Callable
 
@@ -9,7 +13,7 @@ from pymc_mee._numerics.laws.discrete_maps import LOG_NEGLIGIBLE
 from pymc_mee._utils.typing import Array
 
 _DISTANCES = np.logspace(-60, 60, 961)
-_ZOOMS = 6
+_ZOOMS = 6  # the most times that the grid is recentred; each is far finer than the last
 
 
 @np.errstate(all="ignore")

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 from scipy.special import betaln, expit, gammaln, xlog1py, xlogy
 
 from pymc_mee._numerics.laws.base import CubeMap, Tilted
-from pymc_mee._numerics.laws.discrete_maps import CountMap, DiscreteMap
+from pymc_mee._numerics.laws.discrete_maps import EQUAL_LOG_MASS, CountMap, DiscreteMap
 from pymc_mee._numerics.laws.family import Family, quietly
 from pymc_mee._utils.typing import Array
 
@@ -98,7 +98,7 @@ class FiniteSupport(Family):
     @property
     def log_volume(self) -> Array:
         log_count = np.log((self._log_weights > -np.inf).sum(0))
-        is_uniform = self._log_weights.max(0) + log_count < 1e-12
+        is_uniform = self._log_weights.max(0) + log_count < EQUAL_LOG_MASS
         return np.broadcast_to(np.where(is_uniform, log_count, 0.0), self.size)
 
     def _tilted_weights(self, eta: Array) -> tuple[Array, Array]:

@@ -8,8 +8,9 @@ from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._numerics.laws.cube_maps import CubeMapError, spread_steps
 from pymc_mee._utils.typing import Array
 
-MAX_LEVELS = 1_000_000
-LOG_NEGLIGIBLE = np.log(1e-31)
+MAX_LEVELS = 1_000_000  # each is a node, times those of the other axes
+LOG_NEGLIGIBLE = np.log(1e-31)  # the prior mass that a cube may leave out, about 11.6 sds
+EQUAL_LOG_MASS = 1e-12  # a difference that is rounding, so that the law counts as uniform
 _WHOLE_SUPPORT = 2048  # a bounded support up to this long keeps even its negligible ends
 
 
@@ -24,7 +25,7 @@ class DiscreteMap(CubeMap):
         self.open_ends = np.zeros((1, 2), dtype=bool)
         width = np.ptp(self._values, axis=0)
         self.scale = np.where(width > 0, width, 1.0)
-        self.log_volume = float(np.log(count)) if np.ptp(self._log_mass) < 1e-12 else 0.0
+        self.log_volume = float(np.log(count)) if np.ptp(self._log_mass) < EQUAL_LOG_MASS else 0.0
 
     def __call__(self, unit: Array) -> tuple[Array, Array]:
         (count,) = self.levels

@@ -18,7 +18,8 @@ from pymc_mee._utils.typing import Array
 
 _SOFTNESS = 4.0  # the second stretch starts to act at this τ
 _SCAN = np.arange(0.0, 20.5, 1 / 16)  # past its end the stretches overflow
-_CELLS = 1024
+_CELLS = 1024  # of the table that spreads uniform points as the law
+WHOLE_POWER = 1e-4  # how near a whole number a measured power must be for its end to be smooth
 _STEEP = 50.0  # a density that vanishes faster than this power never reaches its end
 
 
@@ -112,7 +113,7 @@ class LineMap(CubeMap):
             rise = np.diff(self._log_density(points))
             (power,) = rise / np.diff(np.log(np.abs(points - self._ends[end])))
             self.powers[end] = power if np.isfinite(power) else 2 * _STEEP
-        whole = np.abs(self.powers - np.round(self.powers)) < 1e-4
+        whole = np.abs(self.powers - np.round(self.powers)) < WHOLE_POWER
         self._logged = ~whole | (self.powers < -0.5) | (self.powers > _STEEP)
 
     def _link(self, x: Array) -> Array:

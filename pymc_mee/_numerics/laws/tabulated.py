@@ -10,7 +10,7 @@ from pymc_mee._numerics.laws.discrete import FiniteSupport
 from pymc_mee._utils.indexing import compact, is_everything
 from pymc_mee._utils.typing import Array
 
-_ORDER = 6
+_ORDER = 6  # of the Gauss rule in each cell
 _ROWS = 512  # tilts at a time, which bounds the memory of their weights
 
 

@@ -17,7 +17,7 @@ from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array
 
 # Below this |u| the closed forms cancel, and the series is exact to rounding.
-_SERIES_LIMIT = 0.2
+_SERIES_LIMIT = 0.2  # below it the closed forms cancel, and the series is exact to rounding
 # log(sinh(u) / u) in powers of u², then its first derivative over u, and its second.
 _LOG_MGF = (1 / 6, -1 / 180, 1 / 2835, -1 / 37800, 1 / 467775, -691 / 3831077250)
 _SLOPE = tuple(2 * k * term for k, term in enumerate(_LOG_MGF, 1))

@@ -107,8 +107,13 @@ class PointByPoint:
         return results
 
 
-def probe_shapes(function: Callable[..., Sequence[Array]], inputs: Shapes, name: str) -> Shapes:
-    """Find the shapes of a function's results by trying it."""
+def probe_shapes(
+    outputs: Sequence[Any], scope: Scope, function: Callable[..., Sequence[Array]], inputs: Shapes
+) -> Shapes:
+    """Find the shapes of `outputs` at a draw of the prior, or else by trying their `function`."""
+    trials = rehearse(outputs, scope)
+    if not any(type(trial) is Failure for trial in trials):
+        return [trial.shape for trial in trials]
     rng = np.random.default_rng(0)
     for low, high in TRIAL_RANGES:
         try:
@@ -116,8 +121,8 @@ def probe_shapes(function: Callable[..., Sequence[Array]], inputs: Shapes, name:
         except _POINT_ERRORS as error:
             cause = error
     raise ModelError(
-        f"{name} raised {cause!r} at each of the trial values that were to show its shape. If "
-        "those are out of its range, give the Op a static output shape or an `infer_shape` method."
+        f"{outputs[0].owner_op} raised {cause!r} at every trial value. If those are out of its "
+        "range, give the Op a static output shape or an `infer_shape` method."
     ) from cause
 
 
@@ -168,8 +173,6 @@ def lower_opaque(op: Any, node: Any, values: list[Value], scope: Scope) -> Seque
         if declared is not None:
             require_constant(*declared)
             shapes = [tuple(shape.tolist()) for shape in declared]
-        elif type((trials := rehearse(node.outputs, scope))[0]) is not Failure:
-            shapes = [trial.shape for trial in trials]
         else:
-            shapes = probe_shapes(function, [value.shape for value in symbolic], str(op))
+            shapes = probe_shapes(node.outputs, scope, function, [x.shape for x in symbolic])
     return call_batched(PointByPoint(function, shapes, str(op)), symbolic, shapes)
