@@ -66,6 +66,17 @@ class Case:
     noise: str = "uniform"
     told: object = HALF_WIDTH
 
+    @property
+    def is_stated_rightly(self):
+        return self.told in {"uniform": (HALF_WIDTH, "auto"), "normal": ("normal",)}.get(
+            self.noise, ()
+        )
+
+    @property
+    def cells(self):
+        told = self.told if isinstance(self.told, str) else f"± {self.told:g}"
+        return [self.name, self.rows, self.noise, told]
+
 
 CASES = (
     Case("Linear, 3 parameters", Linear(3), 6),
@@ -143,13 +154,35 @@ def replicate(case, rng):
     answers = {name: (theta, shape.curve(new, theta)) for name, theta in estimates.items()}
     answers["MEE"] = fit.estimate["theta"].values, fit.fitted["y"].values[case.rows :]
     answers["Bayes"] = draws.mean(0), np.mean([shape.curve(new, theta) for theta in draws], 0)
-    return {
+    scores = {
         name: (
             np.mean(((theta - truth) / (upper - lower)) ** 2),
             np.mean((curve - shape.curve(new, truth)) ** 2),
         )
         for name, (theta, curve) in answers.items()
     }
+    if case.is_stated_rightly:
+        later = shape.curve(new, truth) + NOISES[case.noise](rng, NEW_ROWS)
+        forecasts = {"posterior": posterior_forecast(shape, new, draws, told, rng)}
+        for of in ("estimate", "ensemble"):
+            drawn = fit.predict(of=of, chains=1, random_seed=rng)["predictions"]["y"]
+            forecasts[of] = drawn.values[0, :, case.rows :]
+        scores |= {name: forecast_scores(later, drawn) for name, drawn in forecasts.items()}
+    return scores
+
+
+def posterior_forecast(shape, new, draws, told, rng):
+    curves = np.array([shape.curve(new, theta) for theta in rng.choice(draws, 1000)])
+    if told == "normal":
+        return curves + rng.normal(0, SIGMA, curves.shape)
+    return curves + rng.uniform(-told, told, curves.shape)
+
+
+def forecast_scores(observed, draws):
+    """Return the mean CRPS, and the share of readings within the central 90% of the draws."""
+    crps = np.mean(abs(draws - observed)) - np.mean(abs(np.diff(draws, axis=0))) / 2
+    lower, upper = np.quantile(draws, [0.05, 0.95], axis=0)
+    return crps, np.mean((lower <= observed) & (observed <= upper))
 
 
 def ratio(runs, method, score):
@@ -177,10 +210,19 @@ def main():
         print(f"\n{title}, relative to least squares\n")
         print(f"| Model | Rows | Noise | Stated as | {' | '.join(METHODS)} |\n{'| --- ' * 7}|")
         for case, runs in results.items():
-            told = case.told if isinstance(case.told, str) else f"± {case.told:g}"
-            cells = [case.name, case.rows, case.noise, told]
-            cells += [ratio(runs, method, score) for method in METHODS]
+            cells = case.cells + [ratio(runs, method, score) for method in METHODS]
             print(f"| {' | '.join(map(str, cells))} |")
+    print("\nForecasts: CRPS relative to the posterior's, and % within the 90% band\n")
+    print(
+        f"| Model | Rows | Noise | Stated as | Estimate | Ensemble | Posterior |\n{'| --- ' * 7}|"
+    )
+    for case, runs in results.items():
+        if case.is_stated_rightly:
+            found = [
+                np.mean([run[x] for run in runs], 0) for x in ("estimate", "ensemble", "posterior")
+            ]
+            cells = [f"{crps / found[-1][0]:.2f}, {100 * share:.0f}%" for crps, share in found]
+            print(f"| {' | '.join(map(str, case.cells + cells))} |")
     print(f"\n{options.replicates} replicates, {time.process_time() - started:.0f} CPU seconds")
 
 

@@ -12,10 +12,10 @@ from pytensor.tensor import TensorVariable
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._results.entropies import normalized_entropy
-from pymc_mee._results.estimate.nearest import PointEstimate, nearest_curve
-from pymc_mee._results.export.datatree import sample_tree
+from pymc_mee._results.export.datatree import Source, sample_tree
 from pymc_mee._results.export.saved import scales_dataset
-from pymc_mee._results.export.text import describe
+from pymc_mee._results.export.text import MAX_ROWS, Report, report
+from pymc_mee._results.goodness import goodness_table
 from pymc_mee._results.moments import EnsembleMoments, free_moments
 from pymc_mee._results.prediction.loo import CrossValidation, cross_validate
 from pymc_mee._results.prediction.predict import predict
@@ -26,13 +26,16 @@ from pymc_mee._results.uncertainty.restriction import (
     Restriction,
     entropy_ratio_test,
 )
-from pymc_mee._results.uncertainty.stderr import StandardErrors, standard_errors
-from pymc_mee._results.uncertainty.summary import summarize_functions, summary_table
+from pymc_mee._results.uncertainty.stderr import StandardErrors, Uncertainty, with_notes
+from pymc_mee._results.uncertainty.summary import named_variables, summary_table
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import (
+    ESTIMATE,
     RandomSeed,
     check_count,
     check_executor,
+    check_of,
+    check_share,
     random_generator,
 )
 
@@ -58,7 +61,10 @@ class Fit:
         self._estimation = estimation
 
     def __repr__(self) -> str:
-        return describe(self._estimation, self._moments)
+        return self._report.text()
+
+    def _repr_html_(self) -> str:
+        return self._report.html()
 
     def __reduce__(self) -> tuple[type["Fit"], tuple[Estimation]]:
         return type(self), (self._estimation,)
@@ -88,17 +94,16 @@ class Fit:
         For a linear model this is `mean`. For any other it is the point estimate to report. It
         lies within the priors' bounds, and of equally near curves it is the nearest to `mean`.
         """
-        return self._variables.layout.dataset(self._variables.at(self._nearest.theta))
+        return self._variables.layout.dataset(self._variables.at(self._uncertainty.estimate.theta))
 
     @property
     def stderr(self) -> xr.Dataset:
-        """The sampling error of `estimate`, with restrictions and `scales` held fixed.
+        """The standard error of `estimate`: from the noise, and from what the data leave open.
 
-        It is NaN where it cannot be trusted: with no more observations than parameters, or for a
-        parameter that is unidentified, set by its prior or pressed against a bound. The attributes
-        say why, and `summary` does so for each entry.
+        The attributes hold the notes of `summary`. It is NaN only for a discrete parameter that
+        enters nonlinearly.
         """
-        return self._errors.dataset(self._variables.layout, self._errors.stderr)
+        return with_notes(self._variables.layout, self._errors.stderr, self._errors.notes)
 
     @property
     def multipliers(self) -> xr.Dataset:
@@ -169,9 +174,14 @@ class Fit:
         return add_prior(self._estimation)
 
     def sample(
-        self, draws: int = 1000, *, chains: int = 4, random_seed: RandomSeed = None
+        self,
+        draws: int = 1000,
+        *,
+        chains: int = 4,
+        of: str = "ensemble",
+        random_seed: RandomSeed = None,
     ) -> xr.DataTree:
-        """Draw independent points from P* and Q*.
+        """Draw independent points from the ensemble, or from the estimate's error.
 
         Parameters
         ----------
@@ -179,6 +189,9 @@ class Fit:
             The number of draws in each chain.
         chains : int, default 4
             The number of chains. They only give the result the layout that ArviZ expects.
+        of : {"ensemble", "estimate"}, default "ensemble"
+            P* with noise from Q*; or the estimate's error, within the priors' bounds, with noise
+            from the stated law. The second is the one to set beside a posterior.
         random_seed : int, sequence of int, Generator or RandomState, optional
             The same seed gives the same draws.
 
@@ -186,24 +199,26 @@ class Fit:
         -------
         xarray.DataTree
             The groups ``posterior`` (free variables and Deterministics), ``posterior_predictive``
-            (φ plus noise from Q*), ``observed_data``, ``constant_data`` and ``mee`` (λ, scales and
-            diagnostics). It holds at most 2**30 numbers.
+            (φ plus noise), ``observed_data``, ``constant_data`` and ``mee`` (λ, scales and
+            diagnostics). The first two have the attribute ``draws_of``. It holds at most 2**30
+            numbers.
         """
         draws, chains = check_count("draws", draws), check_count("chains", chains)
-        return sample_tree(self._estimation, draws, chains, random_generator(random_seed))
+        return sample_tree(self._source(of), draws, chains, random_generator(random_seed))
 
     def predict(
         self,
         data: Mapping[str, Any] | None = None,
         *,
         coords: Mapping[str, Any] | None = None,
+        of: str = "ensemble",
         noise: Any = True,
         draws: int = 1000,
         chains: int = 4,
         var_names: str | Sequence[str] | None = None,
         random_seed: RandomSeed = None,
     ) -> xr.DataTree:
-        """Predict from the ensemble P* at new values of the model's `pm.Data`.
+        """Predict at new values of the model's `pm.Data`.
 
         Parameters
         ----------
@@ -211,6 +226,9 @@ class Fit:
             New values by name, of any length. The observations need none.
         coords : mapping, optional
             Labels for the dims. A resized dim that is given none is numbered.
+        of : {"ensemble", "estimate"}, default "ensemble"
+            Run the model at draws from P*, or from the estimate's error. The second gives the sharp
+            forecast, with calibrated bands.
         noise : bool, noise or mapping, default True
             New rows have no Q*, so True adds noise from the model's reference law, and False adds
             none. Any `noise` that `Balance` takes replaces that law; a mapping gives one of these
@@ -239,12 +257,13 @@ class Fit:
         """
         size = check_count("chains", chains), check_count("draws", draws)
         rng = random_generator(random_seed)
-        return predict(self._estimation, data, coords, noise, var_names, size, rng)
+        return predict(self._source(of), data, coords, noise, var_names, size, rng)
 
     def loo(
         self,
         folds: Any = None,
         *,
+        of: str = "ensemble",
         refit_scales: bool = False,
         random_seed: RandomSeed = None,
         progressbar: bool = True,
@@ -259,9 +278,11 @@ class Fit:
         ----------
         folds : int, array_like or mapping, optional
             The number of random folds, where one for each observation is leave-one-out. Or a label
-            for each observation, by position, to hold out groups; a mapping gives labels for each
-            observed variable. The default is leave-one-out up to 300 observations in a block (1,000
+            for each observation, to hold out groups; a mapping gives labels for each observed
+            variable. The default is leave-one-out up to 300 observations in a block (1,000
             for a linear model of at most 100 parameters; 30 with `refit_scales`), and 10 beyond.
+        of : {"ensemble", "estimate"}, default "ensemble"
+            Predict by the ensemble's mean curve, or by the estimate's curve.
         refit_scales : bool, default False
             Whether to set `scales` afresh in each fold. Otherwise they keep the values that all the
             data gave them, which is much faster and a little optimistic.
@@ -287,7 +308,7 @@ class Fit:
         """
         check_executor(executor)
         rng = random_generator(self._estimation.seed if random_seed is None else random_seed)
-        return cross_validate(self._estimation, folds, refit_scales, rng, progressbar, executor)
+        return cross_validate(self._source(of), folds, refit_scales, rng, progressbar, executor)
 
     def summary(
         self,
@@ -295,6 +316,8 @@ class Fit:
         *,
         data: Mapping[str, Any] | None = None,
         coords: Mapping[str, Sequence[Any]] | None = None,
+        ci_prob: float = 0.95,
+        cluster: Any = None,
     ) -> pd.DataFrame:
         """Return one row for each entry of each free variable, or of any that you name.
 
@@ -305,13 +328,20 @@ class Fit:
             is computed at `estimate`, with its error by the delta method.
         data, coords : dict, optional
             New inputs, as for `predict`. With them, `var_names` defaults to the observed variables.
+        ci_prob : float, default 0.95
+            The probability of the interval.
+        cluster : array_like or mapping, optional
+            A label for each observation, as for the `folds` of `loo`. The errors then allow
+            for any correlation within a group.
 
         Returns
         -------
         pandas.DataFrame
-            ``estimate`` and ``stderr`` make the error bar. ``ensemble_mean`` and ``ensemble_sd``
-            describe P*, and do not. ``at_bound`` flags a parameter that the data press against its
-            prior's bound, and ``note`` says why a standard error is missing.
+            ``estimate`` and ``stderr`` make the error bar, and ``lower`` and ``upper`` Student's
+            interval within the bounds. ``prior_share`` is the part of the error's variance that the
+            data leave to the prior. ``ensemble_mean`` and ``ensemble_sd`` describe P*, and are no
+            error bar. ``at_bound`` flags a parameter that the data press against its prior's bound,
+            and ``note`` says what else to know before you trust the row.
 
         Examples
         --------
@@ -324,17 +354,75 @@ class Fit:
         >>> print(f"{row.estimate:.2f} ± {row.stderr:.2f}, spread {row.ensemble_sd:.1f}")
         1.00 ± 0.03, spread 2.8
         """
-        if any(given is not None for given in (var_names, data, coords)):
-            return summarize_functions(self._estimation, self._nearest, var_names, data, coords)
-        variables = self._variables
-        values = variables.at(self._nearest.theta)
-        return summary_table(variables.layout, values, self._errors, self._moments)
+        ci_prob, variables = check_share("ci_prob", ci_prob), self._select(var_names, data, coords)
+        errors = self._uncertainty.clustered(cluster).errors(variables, ci_prob)
+        if variables is self._variables:
+            moments = self._moments
+        else:
+            moments = free_moments(variables.estimation, list(variables.layout.shapes))
+        return summary_table(variables, self._uncertainty.estimate.theta, errors, moments)
+
+    def cov(
+        self, var_names: str | Sequence[str] | None = None, *, cluster: Any = None
+    ) -> pd.DataFrame:
+        """Return the covariance of the estimate's error.
+
+        Parameters
+        ----------
+        var_names, cluster
+            As for `summary`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Labelled as the rows of `summary`. Its diagonal is ``stderr`` squared.
+
+        Examples
+        --------
+        >>> import numpy as np, pymc as pm, pymc_mee as mee
+        >>> x = np.arange(25.0)
+        >>> with pm.Model():
+        ...     line = pm.Uniform("level", -5, 5) + pm.Uniform("slope", -5, 5) * x
+        ...     _ = mee.Balance("y", line, noise=0.5, observed=1 + 0.2 * np.sin(x))
+        ...     result = mee.fit()
+        >>> bool(result.cov().loc["level", "slope"] < 0)
+        True
+        """
+        variables = self._select(var_names)
+        covariance = self._uncertainty.clustered(cluster).covariance(variables)
+        labels = variables.layout.labels()
+        return pd.DataFrame(covariance, labels, labels)
+
+    def goodness_of_fit(self) -> pd.DataFrame:
+        """Say whether one curve fits the data, or only the ensemble's mixture of curves.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By observed variable: the mean squared residual, in sds of the noise, from the
+            estimate's curve (``chi2_estimate``) and from `fitted` (``chi2_fitted``), and the
+            ``p_value`` of the first. Exact balances and inequalities do not count.
+
+        Examples
+        --------
+        >>> import numpy as np, pymc as pm, pymc_mee as mee
+        >>> t = np.linspace(0, 5, 30)
+        >>> with pm.Model():
+        ...     one_rate = pm.math.exp(-pm.Uniform("rate", 0, 5) * t)
+        ...     _ = pm.Normal("y", one_rate, 0.01, observed=(np.exp(-0.3 * t) + np.exp(-3 * t)) / 2)
+        ...     row = mee.fit().goodness_of_fit().loc["y"]
+        >>> bool(row.chi2_estimate > 50), bool(row.chi2_fitted < 1)
+        (True, True)
+        """
+        return goodness_table(self._estimation, self._uncertainty.linear)
 
     def bootstrap(
         self,
         resamples: int = 200,
         *,
         method: str = "rows",
+        cluster: Any = None,
+        var_names: str | Sequence[str] | None = None,
         random_seed: RandomSeed = None,
         progressbar: bool = True,
         executor: Executor | None = None,
@@ -350,6 +438,11 @@ class Fit:
             The number of refits.
         method : {"rows", "residuals"}, default "rows"
             Draw observations with replacement, or add drawn residuals, in noise units, to `fitted`.
+        cluster : array_like or mapping, optional
+            A label for each observation, as for the `folds` of `loo`. Whole groups are then
+            drawn or, by "residuals", each group's residuals take one random sign.
+        var_names : str or list of str, optional
+            As for `summary`.
         random_seed : int, sequence of int, Generator or RandomState, optional
             The same seed gives the same result, with or without `executor`.
         progressbar : bool, default True
@@ -375,7 +468,7 @@ class Fit:
         """
         resamples, rng = check_count("resamples", resamples), random_generator(random_seed)
         check_executor(executor)
-        fitted = self._estimation, self._nearest, self._variables, self._errors
+        fitted = self._uncertainty.clustered(cluster), self._select(var_names)
         return bootstrap(*fitted, resamples, method, rng, progressbar, executor)
 
     def sensitivity(self, inputs: str | Sequence[str] | None = None) -> Sensitivity:
@@ -433,7 +526,7 @@ class Fit:
         return normalized_entropy(self._estimation, by)
 
     def entropy_ratio_test(self, restriction: Restriction) -> EntropyRatioTest:
-        """Test linear restrictions on the parameters of a linear model.
+        """Test restrictions on the parameters.
 
         Parameters
         ----------
@@ -446,6 +539,7 @@ class Fit:
         -------
         EntropyRatioTest
             The statistic is scaled by the residuals, so the noise bounds need not be tight.
+            In a nonlinear model, or for a nonlinear restriction, it is Wald's.
 
         Examples
         --------
@@ -457,19 +551,34 @@ class Fit:
         >>> result.entropy_ratio_test({"level": 1.1}).pvalue < 0.05
         True
         """
-        return entropy_ratio_test(self._estimation, self._nearest, restriction)
+        return entropy_ratio_test(self._uncertainty, restriction)
+
+    def _source(self, of: str) -> Source:
+        return Source(self._estimation, self._uncertainty if check_of(of) == ESTIMATE else None)
+
+    def _select(self, var_names: Any, data: Any = None, coords: Any = None) -> FreeVariables:
+        if var_names is None and data is None and coords is None:
+            return self._variables
+        return named_variables(self._estimation, var_names, data, coords)
 
     @cached_property
     def _errors(self) -> StandardErrors:
-        return standard_errors(self._estimation, self._nearest, self._variables)
+        return self._uncertainty.errors(self._variables)
 
     @cached_property
     def _moments(self) -> EnsembleMoments:
         return free_moments(self._estimation)
 
     @cached_property
-    def _nearest(self) -> PointEstimate:
-        return nearest_curve(self._estimation.solution)
+    def _report(self) -> Report:
+        uncertainty, variables = self._uncertainty, self._variables
+        errors = uncertainty.errors(variables, count=MAX_ROWS)
+        table = summary_table(variables, uncertainty.estimate.theta, errors, self._moments)
+        return report(uncertainty, table, variables.layout.size)
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        return Uncertainty.of(self._estimation)
 
     @cached_property
     def _variables(self) -> FreeVariables:

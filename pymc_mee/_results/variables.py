@@ -1,6 +1,6 @@
 """The user's free variables as one flat function of θ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,7 @@ from pymc_mee._utils.typing import Array, Matrix
 class FreeVariables:
     """They differ from θ where a prior depends on other variables, and they include the scales."""
 
+    estimation: Estimation
     layout: Layout
     function: Trace
 
@@ -25,7 +26,7 @@ class FreeVariables:
         names = list(description.free) if names is None else names
         function = description.trace([description.variables[x] for x in names], estimation.scales)
         shapes = dict(zip(names, function.shapes, strict=True))
-        return FreeVariables(Layout(shapes, description.axes), function)
+        return FreeVariables(estimation, Layout(shapes, description.axes), function)
 
     @staticmethod
     def affine(estimation: Estimation) -> "FreeVariables":
@@ -35,6 +36,14 @@ class FreeVariables:
             return every
         names = [x for x in names if FreeVariables.of(estimation, [x]).function.is_affine]
         return FreeVariables.of(estimation, names)
+
+    def nonlinear_parts(self, count: int) -> Iterator[tuple[slice, "FreeVariables"]]:
+        """Yield each variable that is not affine in θ and begins in the first `count` entries."""
+        spans = {} if self.function.is_affine else self.layout.slices
+        for name, span in spans.items():
+            part = self if len(spans) == 1 else FreeVariables.of(self.estimation, [name])
+            if span.start < min(count, span.stop) and not part.function.is_affine:
+                yield span, part
 
     def at(self, theta: Array) -> Array:
         return self.function(theta[None])[0]

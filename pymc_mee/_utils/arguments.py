@@ -10,6 +10,8 @@ from pymc_mee._utils.errors import ModelError
 
 type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.RandomState | None
 
+ENSEMBLE, ESTIMATE = "ensemble", "estimate"
+
 
 def check_count(name: str, value: Any) -> int:
     """Return a positive whole number, or refuse it by name."""
@@ -32,6 +34,13 @@ def check_positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ModelError(f"`{name}` must be a positive number, not {value!r}.")
     return float(value)
+
+
+def check_of(of: Any) -> str:
+    """Return which of a fit's two answers is meant, or refuse."""
+    if not isinstance(of, str) or of not in (ENSEMBLE, ESTIMATE):
+        raise ModelError(f'`of` must be "{ENSEMBLE}" or "{ESTIMATE}", not {of!r}.')
+    return of
 
 
 def check_executor(executor: Any) -> None:

@@ -7,8 +7,10 @@ import pytensor.tensor as pt
 import pytest
 import xarray as xr
 from scipy import stats
+from statsmodels.regression.linear_model import OLS
 
 import pymc_mee as mee
+from benchmarks import regimes
 
 X = np.linspace(0, 3, 40)
 DESIGN = np.c_[X**0, X, np.sin(3 * X)]
@@ -25,6 +27,10 @@ def linear(observed=Y, noise=0.2, design=DESIGN, bounds=(-5, 5), total=None, **o
         return mee.fit(**options)
 
 
+HELD = "held by an inequality, which the error leaves out"
+FROM_PRIOR = "holds only if the truth resembles a draw from the prior"
+
+
 def notes(result):
     return result.summary()["note"].tolist()
 
@@ -35,10 +41,43 @@ def test_wide_priors_and_normal_noise_give_the_hc3_errors_of_least_squares(weigh
     solver = np.linalg.pinv(DESIGN)
     hat = DESIGN @ solver
     expected = np.linalg.norm(solver * (Y - hat @ Y) / (1 - np.diag(hat)), axis=1)
-    shares = solver**2
-    dof = 2 * shares.sum(axis=1) ** 2 / (shares**2).sum(axis=1)
-    expected *= stats.t.ppf(0.975, dof) / stats.norm.ppf(0.975)
     np.testing.assert_allclose(result.stderr["beta"], expected, rtol=1e-4)
+    dof = 1.5 * (solver**2).sum(axis=1) ** 2 / (solver**4 / (1 - np.diag(hat))).sum(axis=1)
+    table = result.summary(ci_prob=0.9)
+    np.testing.assert_allclose(
+        table.upper - table.estimate, expected * stats.t.ppf(0.95, dof), 1e-4
+    )
+    assert table.prior_share.max() < 1e-6
+
+
+def test_covariances_are_those_of_statsmodels():
+    result, firm = linear(noise=pm.Normal.dist(0, 0.3), bounds=(-1e3, 1e3)), np.arange(40) % 7
+    robust, clustered = (
+        OLS(Y, DESIGN).fit(cov_type="HC3"),
+        OLS(Y, DESIGN).fit(cov_type="cluster", cov_kwds={"groups": firm}, use_t=True),
+    )
+    np.testing.assert_allclose(result.cov(), robust.cov_params(), rtol=1e-4)
+    np.testing.assert_allclose(result.cov(cluster=firm), clustered.cov_params(), rtol=1e-4)
+    table = result.summary(cluster=pd.Series(firm).map("firm {}".format))
+    np.testing.assert_allclose(table[["lower", "upper"]], clustered.conf_int(), rtol=1e-4)
+    assert list(result.cov().index) == list(result.cov().columns) == list(table.index)
+    for cluster, message in [(firm * 0, "two groups"), (np.where(firm, firm, np.nan), "y.0.")]:
+        with pytest.raises(mee.ModelError, match=message):
+            result.summary(cluster=cluster)
+
+
+@pytest.mark.parametrize("method", ["rows", "residuals"])
+def test_the_bootstrap_resamples_whole_clusters(method):
+    rng, firm = np.random.default_rng(0), np.arange(200) // 8
+    observed = rng.normal(size=25)[firm] + rng.normal(0, 0.1, 200)
+    with pm.Model():
+        level = pm.Normal("level", 0, 100)
+        pm.Deterministic("twice", 2 * level)
+        pm.Normal("y", level, 1, observed=observed)
+        result = mee.fit()
+    drawn = result.bootstrap(150, method=method, cluster=firm, var_names="twice", random_seed=0)
+    expected = 2 * observed.reshape(25, 8).mean(axis=1).std(ddof=1) / 5
+    assert float(drawn.stderr["twice"]) == pytest.approx(expected, rel=0.15)
 
 
 def test_missing_rows_count_as_absent():
@@ -60,30 +99,49 @@ def test_correlated_noise_gives_the_errors_of_generalised_least_squares():
     np.testing.assert_allclose(drawn.stderr["beta"], expected, rtol=0.25)
 
 
-def test_too_few_observations():
-    result = linear(Y[::15], design=DESIGN[::15])
-    assert result.stderr["beta"].isnull().all()
-    assert result.stderr["beta"].attrs["note"] == "too few observations"
-    assert "too few observations" in repr(result.stderr)
-    assert result.bootstrap(5, random_seed=0).interval()["beta"].isnull().all()
-    lone = linear(design=np.c_[DESIGN, X == 0])
-    assert notes(lone) == ["", "", "", "too few observations"]
+@pytest.mark.parametrize("rows", [2, 3, 7])
+def test_with_few_rows_normal_laws_give_the_posteriors_covariance(rows):
+    rng = np.random.default_rng(rows)
+    design, sd = rng.normal(size=(rows, 5)), np.array([1, 2, 0.5, 0.1, 3])
+    with pm.Model():
+        beta = pm.Normal("beta", 0, sd)
+        pm.Normal("y", design @ beta, 0.3, observed=design @ rng.normal(0, sd))
+        result = mee.fit()
+    posterior = np.linalg.inv(design.T @ design / 0.09 + np.diag(sd**-2))
+    np.testing.assert_allclose(result.cov(), posterior, rtol=1e-8)
+    from_prior = np.diag(posterior / sd**2 @ posterior) / np.diag(posterior)
+    np.testing.assert_allclose(result.summary().prior_share, from_prior, rtol=1e-8)
+    drawn = result.bootstrap(20, random_seed=0)
+    np.testing.assert_allclose(drawn.stderr["beta"], drawn.estimate["beta"].std("resample", ddof=1))
+    assert "leave to the prior" in drawn.stderr["beta"].attrs["note"]
 
 
-def test_unidentified_and_prior_dominated():
-    assert notes(linear(design=np.c_[DESIGN, X])) == ["", "not identified", "", "not identified"]
-    assert notes(linear(design=np.c_[DESIGN, 0.01 * np.cos(5 * X)]))[2:] == ["", "prior-dominated"]
+def test_what_the_data_leave_to_the_prior():
+    twins = linear(design=np.c_[DESIGN, X])
+    assert notes(twins) == ["", FROM_PRIOR, "", FROM_PRIOR]
+    assert twins.stderr["beta"].attrs["note"] == FROM_PRIOR
+    # Only their sum is known, so each keeps half of the prior's variance.
+    assert float(twins.stderr["beta"][1]) == pytest.approx(10 / 24**0.5, rel=0.01)
     with pm.Model():
         curve = pm.Uniform("a", 0.2, 3) * pm.Uniform("b", 0.2, 3) * X + pm.Uniform("c", -5, 5)
         mee.Balance("y", curve, noise=0.2, observed=Y)
-        assert notes(mee.fit(random_seed=0)) == ["not identified", "not identified", ""]
+        table = mee.fit(random_seed=0).summary()
+    assert table.note.tolist() == [FROM_PRIOR, FROM_PRIOR, ""]
+    assert table.lower.iloc[:2].min() >= 0.2
+
+
+@pytest.mark.parametrize("name", ["12 unknowns, 8 rows", "Table with exact totals"])
+def test_intervals_cover_a_truth_from_the_prior(name):
+    coverage, ratio, _ = regimes.measure(regimes.REGIMES[name], 40)
+    assert 0.9 <= coverage <= 0.99
+    assert 1 / 1.5 < ratio < 1.5
 
 
 def test_pressed_against_a_bound():
     table = linear(noise=0.4, bounds=([-5, -5, 0.1], 5)).summary()
     assert table["at_bound"].tolist() == [False, False, True]
-    assert table["note"].tolist() == ["", "", "pressed against a bound"]
-    assert table["stderr"].isna().tolist() == [False, False, True]
+    assert table["note"].tolist() == ["", "", f"{FROM_PRIOR}; pressed against a bound"]
+    assert table["lower"].iloc[2] >= 0.1
     # Close to a bound for the prior's width, but many errors away from it.
     assert notes(linear(bounds=([0, 0, -1], 1000))) == ["", "", ""]
     with pm.Model():
@@ -101,7 +159,7 @@ def test_restrictions_are_held_fixed():
     for method in "rows", "residuals":
         drawn = result.bootstrap(10, method=method, random_seed=0)
         np.testing.assert_allclose(drawn.estimate["beta"][:, 0], 1.02)
-    assert notes(linear(total=((0, np.inf), 0.95))) == ["held by an inequality", "", ""]
+    assert notes(linear(total=((0, np.inf), 0.95))) == [HELD, "", ""]
     xr.testing.assert_allclose(linear(total=((0, np.inf), 3)).stderr, linear().stderr)
 
 
@@ -120,7 +178,6 @@ def test_random_effects_add_to_the_error_of_their_mean():
         resampled = result.bootstrap(100, method=method, random_seed=0).stderr
         assert resampled["mean"] == pytest.approx(effects.std(ddof=1) / 12**0.5, rel=0.2)
         assert resampled["level"].mean() == pytest.approx(0.2 / 10**0.5, rel=0.25)
-    assert table.loc["tau", "note"] == "a scale set from the data"
     assert table.loc["level[c]", "estimate"] == pytest.approx(float(result.mean["level"][2]))
 
 
@@ -196,17 +253,31 @@ def test_ratio_test_rejects_and_refuses():
         ({"beta": [5, np.nan, np.nan]}, "bounds"),
         ({"beta": [1, 2]}, "shape"),
         ({"gamma": 0}, "no variable 'gamma'"),
-        (lambda v: v["beta"].prod(), "linear"),
+        (lambda v: v["beta"][0] > 1, "smoothly"),
         ("beta = 0", "dict"),
     ]:
         with pytest.raises(mee.ModelError, match=message):
             result.entropy_ratio_test(restriction)
-    with pytest.raises(mee.ModelError, match="not identified"):
-        linear(design=np.c_[X**0, X, X]).entropy_ratio_test({"beta": [np.nan, 0, np.nan]})
+
+
+def test_the_ratio_test_counts_a_shrinking_prior():
     with pm.Model():
-        mee.Balance("y", 1 + X ** pm.Uniform("p", 0.5, 2) / 2, noise=0.2, observed=Y)
-        with pytest.raises(mee.ModelError, match="linear in its parameters"):
-            mee.fit().entropy_ratio_test({"p": 1})
+        pm.Normal("y", pm.Normal("level", 0, 0.5), 1, observed=[1.0, 2.0, 1.5])
+        found = mee.fit().entropy_ratio_test({"level": 0})
+    assert found.pvalue == pytest.approx(2 * stats.norm.sf(4.5 / 7 * 7**0.5), rel=1e-6)
+
+
+def test_nonlinear_models_and_restrictions_get_walds_test():
+    with pm.Model():
+        curve = pm.Uniform("a", 0, 5) * pt.exp(-pm.Uniform("b", 0, 3) * X)
+        pm.Normal("y", curve, 0.06, observed=2 * np.exp(-0.8 * X) + NOISE)
+        result = mee.fit()
+    table, covariance = result.summary(), result.cov().to_numpy()
+    gap = table.estimate.to_numpy() - [2, 0.8]
+    found = result.entropy_ratio_test({"a": 2, "b": 0.8})
+    assert (found.statistic, found.df) == (pytest.approx(gap @ np.linalg.solve(covariance, gap)), 2)
+    assert result.entropy_ratio_test({"b": table.upper["b"]}).pvalue == pytest.approx(0.05)
+    assert result.entropy_ratio_test(lambda v: v["a"] * v["b"] - 1).pvalue < 1e-6
 
 
 def test_normalized_entropy_ignores_units():
@@ -259,6 +330,8 @@ def test_summary_of_deterministics():
     assert table.loc["rate", ["estimate", "stderr"]].tolist() == pytest.approx([rate, rate * error])
     assert table.loc["curve[0]", "stderr"] == pytest.approx(free.loc["top", "stderr"])
     np.testing.assert_allclose(table["ensemble_mean"].iloc[2:], result.fitted["y"], atol=0.03)
+    ends = ["lower", "upper"]
+    np.testing.assert_allclose(table.loc["rate", ends], np.exp(free[ends].loc["log_rate"]), 1e-5)
     assert table.loc["fast", "note"] == "flat in the parameters"
     with pytest.raises(mee.ModelError, match="unknown name 'rat'"):
         result.summary("rat")

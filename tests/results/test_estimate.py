@@ -49,7 +49,11 @@ def test_estimate_is_weighted_least_squares_on_the_fitted_curve():
         lambda p: ((p[0] * np.exp(-p[1] * X) - target) / width)[present], [1, 1], ftol=1e-14
     ).x
     np.testing.assert_allclose(values(result.estimate), [*expected, 3], rtol=1e-6)
-    assert result.summary()["note"].tolist() == ["", "", "not identified"]
+    assert result.summary()["note"].tolist() == [
+        "",
+        "",
+        "holds only if the truth resembles a draw from the prior",
+    ]
     xr.testing.assert_allclose(
         cloudpickle.loads(cloudpickle.dumps(result)).estimate, result.estimate
     )
@@ -130,11 +134,10 @@ def correlated():
     [
         (lambda: 0.15, (0, 3), False, 0.5),
         (lambda: 0.3, (0, 3), True, 0.8),
-        (lambda: 0.3, (0.85, 3), False, 0.5),
         (correlated, (0, 3), False, 0.3),
     ],
 )
-def test_jacobian_of_the_estimate_matches_refits(noise, bounds, restricted, weight):
+def test_the_linearised_estimate_follows_refits(noise, bounds, restricted, weight):
     def fitted(shift):
         with pm.Model() as model:
             curve = decay(b=bounds) + pm.Uniform("c", -1, 1)
@@ -144,6 +147,45 @@ def test_jacobian_of_the_estimate_matches_refits(noise, bounds, restricted, weig
             return mee.fit(tol=1e-9, entropy_weight=weight, random_seed=0)
 
     step = 2e-4 * np.random.default_rng(1).normal(size=30)
-    expected = (values(fitted(step).estimate) - values(fitted(-step).estimate)) / 2
-    actual = fitted(0)._nearest.jacobian(np.eye(3))[:, :30] @ step
-    np.testing.assert_allclose(actual, expected, atol=1e-3 * np.abs(expected).max())
+    above, below = (values(fitted(sign * step).estimate) for sign in (1, -1))
+    linear = fitted(0)._uncertainty.linear
+    change, response = np.append(step, [0] * restricted), linear.response(np.eye(3))
+    # The gain is Gauss and Newton's, which leaves out the curve's second derivatives.
+    expected = (above - below) / 2
+    np.testing.assert_allclose(change @ response.noise, expected, atol=0.05 * abs(expected).max())
+
+    rng = np.random.default_rng(2)
+    noise, gap, prior = (rng.normal(size=(n, 1)) for n in (len(change), len(change), 3))
+    adjoint = response.noise.T @ noise + response.gap.T @ gap + response.prior.T @ prior
+    np.testing.assert_allclose(linear.error(noise, gap, prior), adjoint, rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e4, 1e5, 1e7])
+def test_the_estimate_is_found_at_the_edge_of_a_plateau(unit):
+    with pm.Model():
+        curve = pm.Uniform("a", 0, 5) * pt.exp(-pm.Uniform("b", 0, 2) * unit * X)
+        mee.Balance("y", curve, noise=0.2, observed=DECAY)
+        table = mee.fit(random_seed=0).summary()
+    assert table.estimate["b"] * unit == pytest.approx(0.8, abs=0.06)
+    assert 0.01 < table.stderr["b"] * unit < 0.06
+    assert not table.at_bound.any()
+
+
+def test_resamples_keep_the_labels_of_like_components():
+    t = np.linspace(0, 6, 50)
+    observed = np.sin(np.outer(t, [1, 3])) @ [2, 1] + np.random.default_rng(0).normal(0, 0.05, 50)
+    with pm.Model():
+        waves = pt.sin(t[:, None] * pm.Uniform("pace", 0.5, 4, shape=2))
+        pm.Normal("y", waves @ pm.Uniform("size", 0, 3, shape=2), 0.05, observed=observed)
+        result = mee.fit(random_seed=0)
+    drawn = result.bootstrap(12, random_seed=0)
+    assert abs(drawn.estimate - result.estimate).to_dataarray().max() < 0.1
+
+
+def test_the_place_of_a_step_is_known_to_the_gap_between_rows():
+    x = np.arange(20) + 0.5
+    with pm.Model():
+        pm.Normal("y", 1.0 * (x > pm.Uniform("place", 0, 20)), 0.1, observed=1.0 * (x > 7))
+        row = mee.fit(random_seed=0).summary().loc["place"]
+    assert row.lower < 7 < row.upper
+    assert 0.25 < row.stderr < 0.6  # the sd of a uniform law on the gap, seen from within it

@@ -12,12 +12,13 @@ from scipy.stats import ks_2samp
 from pymc_mee._bayes.held_out import HeldOutModel
 from pymc_mee._bayes.refit import PosteriorRefit
 from pymc_mee._distributions.balance_ops import AutoBalanceRV
-from pymc_mee._fitting.record import Estimation
 from pymc_mee._graphs.tracing import Trace
 from pymc_mee._model.read import resolve_model
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
 from pymc_mee._model.support import check_transform
+from pymc_mee._results.export.datatree import Source
 from pymc_mee._results.prediction.folds import Refitter, measured_rows
+from pymc_mee._results.prediction.loo import without
 from pymc_mee._utils.axes import SAMPLE_DIMS, Axes
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
@@ -37,7 +38,8 @@ class Prediction(NamedTuple):
 class FitEntrant:
     """A maximum entropy fit. Scales that Bayes would infer in each fold are set afresh too."""
 
-    def __init__(self, estimation: Estimation) -> None:
+    def __init__(self, source: Source) -> None:
+        self._source, estimation = source, source.estimation
         self.estimation, description = estimation, estimation.description
         self.rows, self.observed = description.rows, description.observed
         self.measured = measured_rows(estimation)
@@ -50,12 +52,13 @@ class FitEntrant:
         return self.estimation.description.trace_curve(self.estimation.scales)
 
     def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
-        ensemble, noise, scales = self._refitter.without(rows)
-        curve = self.estimation.description.trace_curve(scales) if self.is_slow else self._curve
-        theta, noise = ensemble.draw(count, rng), noise.take(rows)
+        source = without(self._source, self._refitter, rows)
+        refit = source.estimation
+        curve = refit.description.trace_curve(refit.scales) if self.is_slow else self._curve
+        theta, noise = source.draw(count, rng), refit.solution.problem.noise.take(rows)
         draws = np.vstack([curve(theta[chunk])[:, rows] for chunk in chunks(count, curve.size)])
         draws += noise.draw(np.broadcast_to(0.0, draws.shape), rng)
-        return Prediction(ensemble.fitted[rows] + noise.center, draws)
+        return Prediction(source.curve[rows] + noise.center, draws)
 
 
 class PosteriorEntrant:

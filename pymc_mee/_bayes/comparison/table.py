@@ -1,6 +1,6 @@
 """`compare`: one table of held-out scores."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from pymc_mee._utils.arguments import (
     RandomSeed,
     check_count,
     check_executor,
+    check_of,
     check_share,
     random_generator,
 )
@@ -34,6 +35,7 @@ _MAX_NUMBERS = 2**27  # draws of one fold's observations
 def compare(
     results: Mapping[str, Any],
     *,
+    of: str | Sequence[str] = "ensemble",
     folds: Any = None,
     draws: int = 1000,
     ci_prob: float = 0.9,
@@ -52,6 +54,9 @@ def compare(
     results : dict
         Results on the same observations, by name. Each is a `Fit`, a DataTree from `sample_bayes`
         or `pymc.sample` on the model of one of those fits, or a pair ``(DataTree, model)``.
+    of : {"ensemble", "estimate"} or a list of them, default "ensemble"
+        Which answer of each `Fit` to score. With both, it has a row for each, such as
+        ``"MEE estimate"``.
     folds : int or labels, optional
         As for `Fit.loo`. The default is leave-one-out up to 25 observations (100 without a
         posterior or a free scale), and 10 folds beyond.
@@ -89,7 +94,7 @@ def compare(
         raise ModelError("`draws` must be at least 2.")
     ci_prob, rng = check_share("ci_prob", ci_prob), random_generator(random_seed)
     check_executor(executor)
-    entrants = _read_entrants(results, rng)
+    entrants = _read_entrants(results, of, rng)
     first = next(iter(entrants.values()))
     layout, observed = first.rows, first.observed
     positions = {name: _positions(name, x, first) for name, x in entrants.items()}
@@ -145,14 +150,29 @@ def _score_fold(
     return scores
 
 
-def _read_entrants(results: Any, rng: np.random.Generator) -> dict[str, Entrant]:
+def _read_entrants(results: Any, of: Any, rng: np.random.Generator) -> dict[str, Entrant]:
     if not isinstance(results, Mapping) or isinstance(results, xr.DataTree) or not results:
         raise ModelError('`results` must be a dict, such as {"MEE": fit, "Bayes": idata}.')
-    fits = {k: FitEntrant(x._estimation) for k, x in results.items() if isinstance(x, Fit)}
-    return {
-        name: fits.get(name) or _read_posterior(name, result, list(fits.values()), rng)
+    answers = list(
+        dict.fromkeys(map(check_of, of if isinstance(of, list | tuple) and of else [of]))
+    )
+    fits = {
+        name: {
+            f"{name} {answer}" if len(answers) > 1 else name: FitEntrant(result._source(answer))
+            for answer in answers
+        }
         for name, result in results.items()
+        if isinstance(result, Fit)
     }
+    models = [next(iter(own.values())) for own in fits.values()]
+    entrants: dict[str, Entrant] = {}
+    for name, result in results.items():
+        own: Mapping[str, Entrant] = fits.get(name, {})
+        own = own or {name: _read_posterior(name, result, models, rng)}
+        if taken := own.keys() & entrants:
+            raise ModelError(f"Two rows would be named {taken.pop()!r}. Rename one in `results`.")
+        entrants |= own
+    return entrants
 
 
 def _read_posterior(

@@ -12,9 +12,10 @@ from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array
 
 _STEP = 1e-5  # of differences, in units of the ensemble's spread
+# Next to a face a curve may change over the distance to it, as with a rate in the wrong units.
+_NEAR_FACE, _LEAST_ROOM = 100, 1e-9
 _CANDIDATE_VALUES = 2**21
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 16, 512
-_STRAIGHT = 1e-9
 
 
 class AffineCoordinates:
@@ -85,21 +86,6 @@ class FactorCoordinates:
         terms[log_density == -np.inf] = np.nan
         return terms
 
-    def is_straight(self) -> bool:
-        """Whether the factor is affine, and only here because its prior has no closed form."""
-        if not len(self.places):
-            return True
-        cube_map = self.factor.cube_map
-        values = cube_map(cube_map.from_uniform(even_points(self.dimension, 16)))[0]
-        mean = self._ensemble.mean[self.factor.nonlinear]
-        if not np.isfinite(mean).all():
-            return False
-        terms = self._at_values(np.vstack([mean, values, (mean + values) / 2]))
-        change = terms[1:] - terms[0]
-        bend = np.abs(change[:16, 0] - 2 * change[16:, 0]) + np.abs(change[:16, 1:]).sum(axis=1)
-        allowed = _STRAIGHT * np.abs(change[:, 0]).max(axis=0) + 1e-14 * np.abs(terms[0, 0])
-        return bool(np.all(bend <= allowed))
-
     @cached_property
     def candidates(self) -> tuple[Array, Array]:
         """Points of the cube map, half spread as P* and half as the prior, and the terms there."""
@@ -140,8 +126,11 @@ class FactorCoordinates:
 
     def _stencil(self, point: Array) -> tuple[Array, Array]:
         """Return the point with its neighbours above and below on each axis, and their gaps."""
-        steps = np.diag(_STEP * self.spread[: self.dimension])[self.continuous]
         unit = point[: self.dimension]
+        near_face = _NEAR_FACE * np.maximum(np.minimum(unit, 1 - unit), _LEAST_ROOM)
+        steps = np.diag(_STEP * np.minimum(self.spread[: self.dimension], near_face))[
+            self.continuous
+        ]
         above, below = np.minimum(unit + steps, 1), np.maximum(unit - steps, 0)
         return np.vstack([unit, above, below]), (above - below).sum(axis=1)
 
@@ -153,27 +142,3 @@ class FactorCoordinates:
         slopes = np.zeros((self.size, len(self.places)))
         slopes[self.movable] = np.vstack([(above - below) / gaps[:, None], terms[0, 1:]])
         return np.nan_to_num(slopes, posinf=0, neginf=0)
-
-    def bending(self, point: Array, weights: Array) -> Array:
-        """Return the second derivatives of weights · curve."""
-        second = np.zeros((self.size, self.size))
-        for axis in np.flatnonzero(self.continuous):
-            step = 30 * _STEP * self.spread * (np.arange(self.size) == axis)
-            above, below = (
-                np.minimum(point + step, self.upper),
-                np.maximum(point - step, self.lower),
-            )
-            change = (self.slopes(above) - self.slopes(below)) @ weights
-            second[axis] = change / (above - below)[axis]
-        second[self.dimension :] = second[:, self.dimension :].T
-        return (second + second.T) / 2
-
-    def value_slopes(self, point: Array) -> Array:
-        """Return the derivatives of the parameters, with a column for each coordinate."""
-        stencil, gaps = self._stencil(point)
-        above, below = np.split(self.factor.cube_map(stencil[1:])[0], 2)
-        split = len(self.factor.nonlinear)
-        slopes = np.zeros((len(self.parameters), self.size))
-        slopes[:split, np.flatnonzero(self.continuous)] = (above - below).T / gaps
-        slopes[split:, self.dimension :] = self.affine.root
-        return slopes

@@ -1,75 +1,69 @@
 """The point estimate: the θ whose curve lies nearest to E[φ]."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
-from scipy import sparse
 
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.tracing import Trace
+from pymc_mee._graphs.tracing.coupling import UNCOUPLED
 from pymc_mee._numerics.solver import Solution
-from pymc_mee._numerics.solver.blocks import independent_blocks
+from pymc_mee._numerics.solver.blocks import Block, independent_blocks
 from pymc_mee._results.estimate.coordinates import FactorCoordinates
 from pymc_mee._results.estimate.projection import Projection
-from pymc_mee._results.response import fitted_response, mean_response
 from pymc_mee._utils.threads import serial_blas
-from pymc_mee._utils.typing import Array, Matrix
+from pymc_mee._utils.typing import Array
 
 
 @dataclass(frozen=True)
 class PointEstimate:
-    """The estimate of θ. Where φ is linear it is the mean; other blocks have a projection."""
+    """The estimate of θ. It is the mean in a linear block, and is searched for in any other."""
 
-    solution: Solution
     theta: Array
-    projections: list[tuple[Projection, Array]]  # each with its best point
+    curve: Trace | None  # φ, unless it is all in closed form
+    searched: list[Block]
+    places: dict[int, Array]  # where each factor of those blocks lies on its cube
+    at_bound: Array  # whether the search stopped at each parameter's bound
 
-    @property
-    def at_bound(self) -> Array:
-        """Whether the search stopped at each parameter's bound."""
-        flags = np.zeros(len(self.theta), bool)
-        for projection, point in self.projections:
-            moved = projection.value_slopes(point)[:, projection.at_bound(point)]
-            flags[projection.parameters] = moved.any(axis=1)
-        return flags
+    def refitted(self, solution: Solution, near: Array | None = None) -> "PointEstimate":
+        """Return the estimate for changed data, in the blocks of the factors `near` if given.
 
-    @property
-    def stepwise(self) -> Array:
-        """Whether each parameter was chosen from discrete levels."""
-        flags = np.zeros(len(self.theta), bool)
-        for projection, _ in self.projections:
-            for coordinates in projection.factors:
-                axes = coordinates.factor.cube_map.entries[~coordinates.continuous]
-                flags[coordinates.factor.nonlinear[axes]] = True
-        return flags
+        The search starts from this one, so components that are alike keep their labels.
+        """
+        return _search(solution, self.curve, self, near)
 
-    @cached_property
-    @np.errstate(all="ignore")
-    def _responses(self) -> list[Array]:
-        return [projection.response(point) for projection, point in self.projections]
 
-    def jacobian(self, slopes: Matrix) -> Array:
-        """Return the derivatives of ``slopes @ theta`` in the observations."""
-        slopes, is_mean = sparse.csc_array(slopes), np.ones(len(self.theta))
-        if not self.projections:
-            return mean_response(self.solution, slopes)
-        in_fitted = np.zeros((slopes.shape[0], len(self.solution.fitted)))
-        for (projection, _), response in zip(self.projections, self._responses, strict=True):
-            in_fitted[:, projection.rows] = slopes[:, projection.parameters] @ response
-            is_mean[projection.parameters] = 0
-        through_means = mean_response(self.solution, slopes @ sparse.diags_array(is_mean))
-        return through_means + fitted_response(self.solution, in_fitted)
+def point_estimate(estimation: Estimation) -> PointEstimate:
+    """Search each nonlinear block from the ensemble's best curves."""
+    solution, curve = estimation.solution, None
+    if solution.problem.curve.factors:
+        curve = estimation.description.trace_curve(estimation.scales)
+    return _search(solution, curve, None, None)
 
 
 @np.errstate(all="ignore")
 @serial_blas()
-def nearest_curve(solution: Solution, n_starts: int = 4) -> PointEstimate:
-    """Search each nonlinear block from `n_starts` of the ensemble's best curves."""
-    theta, projections = solution.mean.copy(), []
+def _search(
+    solution: Solution, curve: Trace | None, previous: PointEstimate | None, near: Array | None
+) -> PointEstimate:
+    theta = solution.mean.copy()
+    estimate = PointEstimate(theta, curve, [], {}, np.zeros(len(theta), bool))
+    if curve is None:
+        return estimate
+    # A factor may be linear, and only on nodes because its prior has no closed form.
+    bends = (curve.coupling.labels[: len(theta)] != UNCOUPLED) | np.isnan(theta)
     for block in independent_blocks(solution.problem):
+        own = [solution.problem.curve.factors[index].nonlinear for index in block.factors]
+        if not any(bends[parameters].any() for parameters in own):
+            continue
+        if not len(block.rows) or (near is not None and not np.isin(block.factors, near).any()):
+            continue
         factors = [FactorCoordinates(solution.ensemble, i, block.rows) for i in block.factors]
-        if not all(factor.is_straight() for factor in factors):
-            projection = Projection(solution, block, factors)
-            point = projection.search(n_starts)
-            theta[projection.parameters] = projection.values(point)
-            projections.append((projection, point))
-    return PointEstimate(solution, theta, projections)
+        projection = Projection(solution, block, factors)
+        known = [previous.places.get(index) for index in block.factors] if previous else [None]
+        point = projection.search([x for x in known if x is not None])
+        theta[projection.parameters] = projection.values(point)
+        estimate.at_bound[projection.parameters] = projection.at_bound(point)
+        estimate.places.update(zip(block.factors, projection.places(point), strict=True))
+        estimate.searched.append(block)
+    return estimate

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
-from scipy import linalg, optimize
+from scipy import optimize
 
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._numerics.solver.blocks import Block
@@ -14,6 +14,7 @@ from pymc_mee._utils.typing import Array
 
 _TIE_BREAK = 1e-9  # of the signal: a pull to the ensemble's centre, just above rounding
 _STIFFNESS = (1.0, 1e2, 1e4)  # of restrictions, raised in turn
+_STARTS, _MOST_STARTS = 4, 16
 _SWEEPS = 4
 _JOINT_VALUES = 2**22
 _BETTER = 1 - 1e-6
@@ -133,17 +134,16 @@ class Projection:
             ).x
         return float(np.sum(self._residuals(moved(position), self.stages[-1]) ** 2)), point
 
-    def _joint_starts(self, count: int) -> list[Array]:
-        """Pair the factors' candidates at random, and return the best few that lie apart."""
+    def _best_pairings(self, pools: Sequence[tuple[Array, Array]], count: int) -> list[Array]:
+        """Pair the factors' pools of candidates at random; return the best few that lie apart."""
         width = 1 + len(self.linear.mean) + sum(f.factor.law.size for f in self.factors)
-        total = max(len(f.candidates[0]) for f in self.factors) * min(len(self.factors), 2)
+        total = max(len(unit) for unit, _ in pools) * min(len(self.factors), 2)
         total = max(min(total, _JOINT_VALUES // (width * len(self.rows))), 1)
         rng, points = np.random.default_rng(0), np.zeros((total, len(self.center)))
         terms, affine = np.zeros((total, width, len(self.rows))), np.ones(len(self.center), bool)
         first = 1 + len(self.linear.mean)
         terms[:, 1:first] = self.design.T
-        for factor, span in zip(self.factors, self.spans, strict=True):
-            unit, own = factor.candidates
+        for factor, span, (unit, own) in zip(self.factors, self.spans, pools, strict=True):
             chosen = np.resize(rng.permutation(len(unit)), total)
             points[:, span][:, : factor.dimension] = unit[chosen]
             affine[span][: factor.dimension] = False
@@ -175,9 +175,23 @@ class Projection:
                 gap[own] = target - factor.curve(point[span])
         return point
 
-    def search(self, n_starts: int) -> Array:
-        """Return the coordinates of the nearest curve."""
-        found = [self._descend(start, 1e-6) for start in self._joint_starts(n_starts)]
+    def search(self, places: Sequence[Array] = ()) -> Array:
+        """Return the coordinates of the nearest curve, from `places` if each factor has one."""
+        if len(places) == len(self.factors):
+            pools = [f.finite(place[None]) for f, place in zip(self.factors, places, strict=True)]
+            distance, point = self._best_of(self._best_pairings(pools, 1))
+        else:
+            starts = self._best_pairings([f.candidates for f in self.factors], _MOST_STARTS)
+            distance, point = self._best_of(starts[:_STARTS])
+            # A curve further from E[φ] than the noise is wrong, or only a local minimum.
+            if distance > len(self.rows) and len(starts) > _STARTS:
+                other = self._best_of(starts[_STARTS:])
+                distance, point = other if other[0] < _BETTER * distance else (distance, point)
+        return self._descend(point, 1e-13)[1]
+
+    def _best_of(self, starts: Sequence[Array]) -> tuple[float, Array]:
+        """Descend from each start, then move one factor at a time while that helps."""
+        found = [self._descend(start, 1e-6) for start in starts]
         distance, point = min(found, key=lambda pair: pair[0])
         for _ in range(_SWEEPS + np.count_nonzero(~self.movable)):
             if np.array_equal(start := self._swept(point), point):
@@ -185,32 +199,25 @@ class Projection:
             if (other := self._descend(start, 1e-6))[0] > _BETTER * distance:
                 break
             distance, point = other
-        return self._descend(point, 1e-13)[1]
+        return distance, point
+
+    def places(self, point: Array) -> list[Array]:
+        """Return where each factor lies on its cube."""
+        return [point[s][: f.dimension] for f, s in zip(self.factors, self.spans, strict=True)]
 
     def at_bound(self, point: Array) -> Array:
-        """Return whether each coordinate is held by a bound."""
+        """Return whether each parameter is at a bound, as far as the curve can tell."""
         room = np.minimum(point - self.lower, self.upper - point)
-        return self.movable & (room < _AT_BOUND * self.spread)
-
-    def value_slopes(self, point: Array) -> Array:
-        parts = (f.value_slopes(point[s]) for f, s in zip(self.factors, self.spans, strict=True))
-        return linalg.block_diag(self.linear.root, *parts)
-
-    def response(self, point: Array) -> Array:
-        """Return the derivatives of the parameters in the block's E[φ], by implicit function."""
-        stiffness, free = self.stages[-1], self.movable & ~self.at_bound(point)
-        weight = self._weights(stiffness, point)
-        basis, upper = np.linalg.qr(self._slopes(point, stiffness)[:, free[self.movable]])
-        force = weight**2 * self._gap(point)
-        bending = np.zeros((len(point), len(point)))
+        held = self.movable & (room < _AT_BOUND * self.spread)
+        if held.any():
+            effects = np.linalg.norm(self._slopes(point, 1.0), axis=0)
+            held[self.movable] &= effects * room[self.movable] < 1
+        flags = [held[self.head]]
         for factor, span in zip(self.factors, self.spans, strict=True):
-            bending[span, span] = factor.bending(point[span], force[factor.places])
-        # The Hessian is Rᵀ(I + R⁻ᵀ B R⁻¹)R, which never squares the slopes.
-        inverse = np.linalg.inv(upper)
-        middle = np.eye(len(upper)) + inverse.T @ bending[np.ix_(free, free)] @ inverse
-        steer = self.value_slopes(point)[:, free] @ inverse
-        pushes = basis[: len(weight)].T * (weight * ~self.slack)
-        return np.linalg.lstsq(middle, steer.T, rcond=1e-15)[0].T @ pushes
+            nonlinear = np.zeros(len(factor.factor.nonlinear), bool)
+            nonlinear[factor.factor.cube_map.entries[held[span][: factor.dimension]]] = True
+            flags += [nonlinear, held[span][factor.dimension :]]
+        return np.concatenate(flags)
 
 
 def _profile(

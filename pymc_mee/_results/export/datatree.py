@@ -1,7 +1,8 @@
-"""Draws from P* and Q*, assembled as ArviZ expects them."""
+"""Draws of the ensemble or of the estimate, assembled as ArviZ expects them."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -15,6 +16,8 @@ from pymc_mee._model.description import Description, Scales
 from pymc_mee._model.layout import Layout
 from pymc_mee._numerics.laws import Law
 from pymc_mee._results.export.saved import mee_group
+from pymc_mee._results.uncertainty.stderr import Uncertainty
+from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE
 from pymc_mee._utils.axes import SAMPLE_DIMS
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
@@ -23,16 +26,43 @@ from pymc_mee._utils.typing import Array
 MAX_NUMBERS = 2**30  # in one DataTree: 8 GiB
 
 
-def sample_tree(
-    estimation: Estimation, draws: int, chains: int, rng: np.random.Generator
-) -> xr.DataTree:
-    """Draw from the fitted densities, and add the data and the `mee` group."""
-    description = estimation.description
+@dataclass(frozen=True)
+class Source:
+    """What draws come from: P* or, given its `uncertainty`, the estimate's error."""
+
+    estimation: Estimation
+    uncertainty: Uncertainty | None = None
+
+    @property
+    def name(self) -> str:
+        return ENSEMBLE if self.uncertainty is None else ESTIMATE
+
+    @property
+    def curve(self) -> Array:
+        """The ensemble's mean curve, or the estimate's."""
+        if self.uncertainty is None:
+            return self.estimation.solution.fitted
+        return self.uncertainty.linear.values
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Return draws of θ, as rows."""
+        if self.uncertainty is None:
+            return self.estimation.solution.ensemble.draw(count, rng)
+        return self.uncertainty.draws(count, rng)
+
+
+def sample_tree(source: Source, draws: int, chains: int, rng: np.random.Generator) -> xr.DataTree:
+    """Draw the variables and the observations, and add the data and the `mee` group."""
+    estimation, description = source.estimation, source.estimation.description
     tensors = {**description.free, **description.deterministics}
     noise, tilt = estimation.solution.problem.noise, estimation.solution.noise_tilt
-    posterior, predictive = draw_groups(estimation, tensors, noise, tilt, (chains, draws), rng)
+    tilt = tilt if source.name == ENSEMBLE else np.zeros(noise.size)
+    posterior, predictive = draw_groups(
+        source, description, tensors, noise, tilt, (chains, draws), rng
+    )
     observed = {name: x.values.copy() for name, x in description.observations.items()}
     return assemble(
+        source.name,
         posterior=posterior,
         posterior_predictive=predictive,
         observed_data=description.axes.dataset(observed),
@@ -42,15 +72,16 @@ def sample_tree(
 
 
 def draw_groups(
-    estimation: Estimation,
+    source: Source,
+    description: Description,
     tensors: Mapping[str, Variable],
     noise: Law,
     tilt: Array,
     size: tuple[int, int],
     rng: np.random.Generator,
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """Return draws under P* of `tensors`, and of the observed variables with `noise` at `tilt`."""
-    description = estimation.description
+    """Return draws of `tensors`, and of the observed variables with `noise` at `tilt`."""
+    estimation = source.estimation
     means = {name: x.curve for name, x in description.observations.items()}
     function = description.trace([*tensors.values(), *means.values()], estimation.scales)
     outputs = Layout(dict(zip([*tensors, *means], function.shapes, strict=True)), description.axes)
@@ -63,7 +94,7 @@ def draw_groups(
             "chains; `mean`, `sd` and `fitted` need none."
         )
 
-    theta = estimation.solution.ensemble.draw(count, rng)
+    theta = source.draw(count, rng)
     arrays = {name: np.empty((count, *shape)) for name, shape in shapes.items()}
     for chunk in chunks(count, width):
         values = outputs.split(function(theta[chunk]))
@@ -92,7 +123,7 @@ def constant_data(description: Description, scales: Scales) -> xr.Dataset:
     return description.axes.dataset({k: np.asarray(v) for k, v in pairs if not sparse.issparse(v)})
 
 
-def assemble(**groups: xr.Dataset) -> xr.DataTree:
+def assemble(of: str, /, **groups: xr.Dataset) -> xr.DataTree:
     """Return the groups that hold anything as a tree, with ArviZ's attributes."""
     attributes = {
         "created_at": datetime.now(UTC).isoformat(),
@@ -106,12 +137,15 @@ def assemble(**groups: xr.Dataset) -> xr.DataTree:
         group.attrs.update(attributes)
         if SAMPLE_DIMS[0] in group.dims:
             group.attrs["sample_dims"] = list(SAMPLE_DIMS)
+            group.attrs["draws_of"] = of
     return xr.DataTree.from_dict({name: group for name, group in groups.items() if group.data_vars})
 
 
 def _as_dtype_of(tensor: Variable, values: Array) -> Array:
-    """Return whole numbers and booleans as such, unless one is missing."""
+    """Return whole numbers and booleans as such, unless one is missing or lies between."""
     if tensor.dtype.startswith("float") or not np.isfinite(values).all():
+        return values
+    if np.abs(values - np.rint(values)).max(initial=0) > 1e-6:
         return values
     return np.rint(values).astype(tensor.dtype)
 

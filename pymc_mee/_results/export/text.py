@@ -1,46 +1,65 @@
-"""A fit in a few lines of text."""
+"""A fit in a few lines of text, or of HTML."""
 
+from html import escape
 from itertools import islice
+from typing import NamedTuple
 
 import pandas as pd
 
-from pymc_mee._fitting.record import Estimation
-from pymc_mee._model.layout import Layout
-from pymc_mee._results.moments import EnsembleMoments
+from pymc_mee._results.goodness import misfits
+from pymc_mee._results.uncertainty.stderr import Uncertainty
 
-_MAX_ROWS = 20
+MAX_ROWS = 20
 _MAX_SCALES = 8
+_COLUMNS = ["estimate", "stderr", "lower", "upper", "prior_share", "ensemble_mean", "ensemble_sd"]
+_NUMBER = "{:.6g}".format
 
 
-def describe(estimation: Estimation, moments: EnsembleMoments) -> str:
-    """Return the size of the problem, a table of moments, the scales and the diagnostics."""
+class Report(NamedTuple):
+    """A heading, the first rows of the summary, and remarks."""
+
+    heading: str
+    table: pd.DataFrame
+    remarks: list[str]
+
+    def text(self) -> str:
+        return "\n".join([self.heading, self.table.to_string(float_format=_NUMBER), *self.remarks])
+
+    def html(self) -> str:
+        table = self.table.to_html(float_format=_NUMBER, escape=True, border=0)
+        remarks = "".join(f"<p>{escape(remark)}</p>" for remark in self.remarks)
+        # These classes keep MathJax from reading a name with dollar signs as a formula.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><strong>{escape(self.heading)}</strong></p>{table}{remarks}</div>"
+        )
+
+
+def report(uncertainty: Uncertainty, summary: pd.DataFrame, size: int) -> Report:
+    """Describe a fit, given the first rows of a summary that has `size` in all."""
+    estimation = uncertainty.estimation
     description, solution = estimation.description, estimation.solution
-    names = [name for name in description.free if name not in description.scales]
-    free = Layout({name: moments.mean[name].shape for name in names}, description.axes)
-    shown = min(free.size, _MAX_ROWS)
-    table = pd.DataFrame(
-        {"mean": free.join(moments.mean)[:shown], "sd": free.join(moments.sd)[:shown]},
-        index=[free.label(index) for index in range(shown)],
-    )
-    balances = int((solution.problem.weights > 0).sum())
-    lines = [
+    tilted = size - sum(estimation.scales[name].size for name in description.scales)
+    heading = (
         f"Maximum entropy fit ({solution.ensemble.method}); "
-        f"parameters: {free.size:,}, balances: {balances:,}",
-        table.to_string(float_format="{:.6g}".format),
-    ]
-    if free.size > shown:
-        lines.append(f"... and {free.size - shown:,} more")
-    lines.append("sd is the spread of the ensemble, not an error bar on the mean.")
-
+        f"parameters: {tilted:,}, balances: {int((solution.problem.weights > 0).sum()):,}"
+    )
+    remarks = [f"... and {size - len(summary):,} more"] if size > len(summary) else []
+    wrong = misfits(estimation, uncertainty.linear).values()
+    remarks += [misfit.explanation for misfit in wrong]
+    notes = summary["note"].str.split("; ").explode()
+    for note in notes[~notes.isin(["", *(misfit.note for misfit in wrong)])].unique():
+        remarks.append(f"{', '.join(notes.index[notes == note])}: {note}.")
+    remarks.append("ensemble_sd is the spread of the ensemble, not an error bar.")
     for name, value in estimation.scales.items():
         numbers = ", ".join(f"{x:.4g}" for x in islice(value.flat, _MAX_SCALES))
         numbers += ", ..." if value.size > _MAX_SCALES else ""
         if name in description.scales:
-            lines.append(f"Scale set by empirical Bayes: {name} = {numbers}")
+            remarks.append(f"Scale set by empirical Bayes: {name} = {numbers}")
         else:
-            lines.append(f"Noise half-width set from the data: {name} ± {numbers}")
-    lines.append(
+            remarks.append(f"Noise half-width set from the data: {name} ± {numbers}")
+    remarks.append(
         f"entropy {solution.entropy:.6g}, divergence {solution.divergence:.6g}, "
         f"balance residual {solution.residual:.1e}"
     )
-    return "\n".join(lines)
+    return Report(heading, summary[_COLUMNS].round({"prior_share": 2}), remarks)

@@ -1,14 +1,14 @@
 """Cross-validation of a fit, by solving again without each fold."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pymc_mee._fitting.record import Estimation
+from pymc_mee._results.export.datatree import Source
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.prediction.folds import (
     DEFAULT_FOLDS,
@@ -16,6 +16,7 @@ from pymc_mee._results.prediction.folds import (
     assign_folds,
     measured_rows,
 )
+from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._utils.parallel import map_with_progress
 from pymc_mee._utils.typing import Array
 
@@ -33,7 +34,7 @@ class CrossValidation:
     residuals : xarray.Dataset
         Each observation minus `predicted`. NaN for missing observations and for restrictions.
     predicted : xarray.Dataset
-        E[φ] at each observation, from the fit without its fold.
+        E[φ], or the estimate's curve, at each observation, from the fit without its fold.
     folds : xarray.Dataset
         The number of each observation's fold, or −1 where it was never held out.
     n_folds : int
@@ -69,7 +70,7 @@ class CrossValidation:
 
 
 def cross_validate(
-    estimation: Estimation,
+    source: Source,
     folds: Any,
     refit_scales: bool,
     rng: np.random.Generator,
@@ -77,6 +78,7 @@ def cross_validate(
     executor: Executor | None,
 ) -> CrossValidation:
     """Predict each measured row from the fit without its fold."""
+    estimation = source.estimation
     layout, measured = estimation.description.rows, measured_rows(estimation)
     refitter = Refitter(estimation, refit_scales)
     blocks = refitter.omission.block_of_row
@@ -85,7 +87,9 @@ def cross_validate(
     held_out = assign_folds(folds, layout, measured, blocks, rng)
 
     predicted, numbers = np.full(layout.size, np.nan), np.full(layout.size, -1)
-    results = map_with_progress(partial(_predict, refitter), held_out, progressbar, executor)
+    results = map_with_progress(
+        partial(_predict, source, refitter), held_out, progressbar, executor
+    )
     for number, (rows, values) in enumerate(zip(held_out, results, strict=True)):
         predicted[rows], numbers[rows] = values, number
     return CrossValidation(
@@ -106,5 +110,24 @@ def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
     return bool(np.bincount(blocks).max() <= (_SMALL_LINEAR if small else _OTHER))
 
 
-def _predict(refitter: Refitter, rows: Array) -> Array:
-    return refitter.without(rows)[0].fitted[rows]
+def without(source: Source, refitter: Refitter, rows: Array) -> Source:
+    """Return the same answer from the fit without some rows."""
+    full = source.estimation
+    if refitter.refit_scales:
+        refit = refitter._from_scratch(rows)
+        return Source(refit, source.uncertainty and Uncertainty.of(refit))
+    weights = full.solution.problem.weights.copy()
+    weights[rows] = 0
+    solution = full.resolve(replace(full.solution.problem, weights=weights), start=full.solution)
+    refit = replace(full, solution=solution)
+    return Source(
+        refit,
+        source.uncertainty
+        and Uncertainty.of(refit, source.uncertainty.estimate.refitted(solution)),
+    )
+
+
+def _predict(source: Source, refitter: Refitter, rows: Array) -> Array:
+    if source.uncertainty is None:
+        return refitter.without(rows)[0].fitted[rows]
+    return without(source, refitter, rows).curve[rows]

@@ -1,4 +1,4 @@
-"""The ensemble's predictions at new data."""
+"""Predictions at new data."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,13 @@ from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description
 from pymc_mee._model.new_data import with_data
 from pymc_mee._numerics.laws import Exact, Law, join_laws
-from pymc_mee._results.export.datatree import assemble, constant_data, draw_groups
+from pymc_mee._results.export.datatree import Source, assemble, constant_data, draw_groups
 from pymc_mee._utils.arguments import select_names
 from pymc_mee._utils.errors import ModelError
 
 
 def predict(
-    estimation: Estimation,
+    source: Source,
     data: Any,
     coords: Any,
     noise: Any,
@@ -32,6 +32,7 @@ def predict(
     rng: np.random.Generator,
 ) -> xr.DataTree:
     """Draw the observed variables and Deterministics at new data, `size` = (chains, draws)."""
+    estimation = source.estimation
     fitted, scales = estimation.description, estimation.scales
     data = _as_mapping("data", data)
     wanted = select_names(var_names, [*fitted.observations, *fitted.deterministics])
@@ -46,7 +47,8 @@ def predict(
         for name, span in new.rows.slices.items()
     ]
     variables, observed = draw_groups(
-        replace(estimation, description=new),
+        source,
+        new,
         {**new.free, **deterministics},
         join_laws(parts),
         np.zeros(new.rows.size),
@@ -54,6 +56,7 @@ def predict(
         rng,
     )
     return assemble(
+        source.name,
         posterior=variables[list(new.free)],
         predictions=observed.merge(variables[list(deterministics)], compat="override"),
         predictions_constant_data=constant_data(_with_current_data(new), scales),

@@ -8,11 +8,10 @@ import xarray as xr
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._numerics.solver import Solution
-from pymc_mee._results.estimate.nearest import nearest_curve
 from pymc_mee._results.moments import free_moments
 from pymc_mee._results.response import mean_response
 from pymc_mee._results.sensitivity.norms import BalanceJacobian, spectral_norm
-from pymc_mee._results.uncertainty.stderr import standard_errors
+from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import check_count
 from pymc_mee._utils.errors import ModelError
@@ -53,7 +52,7 @@ def growing_fits(
             subset = replace(problem, weights=weights)
             solution = estimation.resolve(subset, start=start)
         refit, jacobian = replace(estimation, solution=solution), BalanceJacobian(solution)
-        nearest, moments = nearest_curve(solution), free_moments(refit)
+        uncertainty, moments = Uncertainty.of(refit), free_moments(refit)
         change = _divergence(solution, solutions.pop()) if solutions else np.nan
         solutions.append(solution)
         return {
@@ -63,8 +62,8 @@ def growing_fits(
             "condition": jacobian.condition,
             "divergence": solution.ensemble.divergence,
             "change": change,
-            "estimate": variables.at(nearest.theta),
-            "stderr": standard_errors(refit, nearest, variables).stderr,
+            "estimate": variables.at(uncertainty.estimate.theta),
+            "stderr": uncertainty.errors(variables).stderr,
             "ensemble_mean": variables.layout.join(moments.mean),
             "ensemble_sd": variables.layout.join(moments.sd),
         }

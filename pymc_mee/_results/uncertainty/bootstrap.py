@@ -11,19 +11,19 @@ import xarray as xr
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.layout import Layout
 from pymc_mee._numerics.problem import Problem
-from pymc_mee._numerics.solver import Solution, solve
-from pymc_mee._results.estimate.nearest import PointEstimate, nearest_curve
-from pymc_mee._results.uncertainty.sandwich import Sandwich
-from pymc_mee._results.uncertainty.stderr import DISCRETE, StandardErrors
+from pymc_mee._numerics.solver import Solution
+from pymc_mee._results.estimate.nearest import PointEstimate
+from pymc_mee._results.uncertainty.stderr import Uncertainty, with_notes
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import check_share
-from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError
+from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
 from pymc_mee._utils.parallel import map_with_progress
 from pymc_mee._utils.typing import Array
 
 DIM = "resample"
 SOLVED, INFEASIBLE, UNCONVERGED = "solved", "infeasible", "not converged"
-_STARTS = 2
+_HELD_FIXED = "a scale, held fixed"
+_MISSES_THE_PRIOR = "resampling misses what the data leave to the prior, which Fit.stderr counts"
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +33,12 @@ class Bootstrap:
     Attributes
     ----------
     estimate : xarray.Dataset
-        Each free variable's estimate along the dim ``resample``; NaN where there is no fit.
+        Each variable's estimate along the dim ``resample``; NaN where there is no fit.
     status : xarray.DataArray
         ``"solved"``, ``"infeasible"`` or ``"not converged"``, for each resample.
     stderr : xarray.Dataset
-        The standard deviation of the solved estimates. It is NaN, with the reason in the
-        attributes, where the prior and not the data sets the estimate.
+        The standard deviation of the solved estimates. The attributes name the variables that
+        the prior mostly sets, whose error resampling understates. It is NaN for a scale.
     method : str
         What was resampled.
     """
@@ -103,47 +103,66 @@ class Bootstrap:
 class _Resampler:
     """Solves resamples, each from the same start and with a seed of its own."""
 
-    solution: Solution
+    estimation: Estimation
+    estimate: PointEstimate
     strata: Sequence[Array]  # the independent noisy rows of each observed variable
-    coupled: Array  # the rows whose noise is correlated
+    clusters: Array | None
     method: str
-    tol: float | None
+
+    @property
+    def solution(self) -> Solution:
+        return self.estimation.solution
 
     def __call__(self, seed: int) -> tuple[str, Array]:
         rng = np.random.default_rng(seed)
         problem = self._of_rows(rng) if self.method == "rows" else self._of_residuals(rng)
         nothing = np.full(len(self.solution.mean), np.nan)
         try:
-            solution = solve(problem, tol=self.tol, start=self.solution, seed=rng, diagnose=False)
+            refit = self.estimation.resolve(problem, start=self.solution, seed=rng, diagnose=False)
+        except TimeLimitError:
+            raise
         except InfeasibleError:
             return INFEASIBLE, nothing
         except ConvergenceError:
             return UNCONVERGED, nothing
-        return SOLVED, nearest_curve(solution, _STARTS).theta
+        return SOLVED, self.estimate.refitted(refit).theta
 
     def _of_rows(self, rng: np.random.Generator) -> Problem:
-        weights = self.solution.problem.weights.copy()
-        for rows in self.strata:
-            weights[rows] *= np.bincount(rng.choice(len(rows), len(rows)), minlength=len(rows))
-        return replace(self.solution.problem, weights=weights)
+        problem = self.solution.problem
+        weights = problem.weights.copy()
+        if self.clusters is not None:
+            weights[problem.noisy] *= _counts(self.clusters.max() + 1, rng)[
+                self.clusters[problem.noisy]
+            ]
+        for rows in self.strata if self.clusters is None else ():
+            weights[rows] *= _counts(len(rows), rng)
+        return replace(problem, weights=weights)
 
     def _of_residuals(self, rng: np.random.Generator) -> Problem:
         problem, fitted = self.solution.problem, self.solution.fitted
         observed, noise = problem.observed.copy(), problem.noise
+        if self.clusters is not None:  # the wild cluster bootstrap: one sign for each group
+            signs = rng.choice([-1.0, 1.0], self.clusters.max() + 1)[self.clusters]
         for rows in self.strata:
             standard = (self.solution.noise_mean - noise.center)[rows] / noise.scale[rows]
-            drawn = rng.choice(standard - standard.mean(), len(rows))
+            if self.clusters is None:
+                drawn = rng.choice(standard - standard.mean(), len(rows))
+            else:
+                drawn = standard * signs[rows]
             observed[rows] = (fitted + noise.center)[rows] + noise.scale[rows] * drawn
-        if self.coupled.size:
-            observed[self.coupled] = (fitted + noise.draw(np.zeros(noise.size), rng))[self.coupled]
+        if (coupled := noise.grouped).size:
+            observed[coupled] = (fitted + noise.draw(np.zeros(noise.size), rng))[coupled]
         return replace(problem, observed=observed)
 
 
+def _counts(size: int, rng: np.random.Generator) -> Array:
+    """Return how often each of `size` things is drawn, in as many draws with replacement."""
+    return np.bincount(rng.choice(size, size), minlength=size)
+
+
 def bootstrap(
-    estimation: Estimation,
-    nearest: PointEstimate,
+    uncertainty: Uncertainty,
     variables: FreeVariables,
-    errors: StandardErrors,
     resamples: int,
     method: str,
     rng: np.random.Generator,
@@ -151,38 +170,44 @@ def bootstrap(
     executor: Executor | None,
 ) -> Bootstrap:
     """Refit on `resamples` resamples of the noisy rows."""
-    resampler, seeds = _resampler(estimation, method), rng.integers(2**62, size=resamples).tolist()
+    resampler, seeds = _resampler(uncertainty, method), rng.integers(2**62, size=resamples).tolist()
     outcomes = map_with_progress(resampler, seeds, progressbar, executor)
     status, theta = map(np.array, zip(*outcomes, strict=True))
-    layout, solved = variables.layout, status == SOLVED
+    layout, solved, sandwich = variables.layout, status == SOLVED, uncertainty.sandwich
+    if sandwich.effects:
+        # Resampled rows keep the same groups, and so miss the error of having drawn these ones.
+        theta += sandwich.errors_from_effects(resamples, rng).T
+        theta = np.clip(theta, uncertainty.bounds.lower, uncertainty.bounds.upper)
     values, stderr = np.full((resamples, layout.size), np.nan), np.full(layout.size, np.nan)
     if solved.any():
         values[solved] = variables.function(theta[solved])
-    # Resampled rows keep the same groups, and so miss the error of having drawn these ones.
-    slopes = variables.slopes(nearest.theta)
-    values += Sandwich(estimation, nearest).draw_effects(slopes, resamples, rng)
     if solved.sum() > 1:
         stderr = values[solved].std(axis=0, ddof=1)
-    # Resampling needs no derivative, so it also serves a discrete parameter.
-    stderr[(errors.notes != "") & (errors.notes != DISCRETE)] = np.nan
+    is_scale = layout.join(
+        {x: x in uncertainty.estimation.description.scales for x in layout.shapes}
+    )
+    stderr[is_scale > 0] = np.nan
+    from_prior = uncertainty.errors(variables).prior_share > 0.5
+    notes = np.select([is_scale > 0, from_prior], [_HELD_FIXED, _MISSES_THE_PRIOR], "")
     return Bootstrap(
         layout.dataset(values, [DIM]),
         xr.DataArray(status, {DIM: np.arange(resamples)}, name="status"),
-        errors.dataset(layout, stderr),
+        with_notes(layout, stderr, notes),
         method,
         layout,
     )
 
 
-def _resampler(estimation: Estimation, method: str) -> _Resampler:
+def _resampler(uncertainty: Uncertainty, method: str) -> _Resampler:
     if method not in ("rows", "residuals"):
         raise ModelError(f'`method` must be "rows" or "residuals", not {method!r}.')
+    estimation = uncertainty.estimation
     problem = estimation.solution.problem
     noisy = problem.noisy
     if not noisy.any():
         raise ModelError(
             "There is nothing to resample: every balance is exact or an inequality, and those "
-            "are held fixed. Give the observations their noise."
+            "are held fixed. Give the observations their noise, or use `stderr`."
         )
     coupled = problem.noise.grouped
     if coupled.size and method == "rows":
@@ -193,4 +218,5 @@ def _resampler(estimation: Estimation, method: str) -> _Resampler:
     noisy[coupled] = False
     spans = estimation.description.rows.slices.values()
     strata = [span.start + np.flatnonzero(noisy[span]) for span in spans if noisy[span].any()]
-    return _Resampler(estimation.solution, strata, coupled, method, estimation.tol)
+    clusters = uncertainty.sandwich.clusters
+    return _Resampler(estimation, uncertainty.estimate, strata, clusters, method)

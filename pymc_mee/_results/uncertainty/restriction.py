@@ -1,4 +1,4 @@
-"""The scaled entropy-ratio test of linear restrictions."""
+"""The scaled entropy-ratio test of restrictions on the parameters."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,9 +12,8 @@ from scipy import special
 from pymc_mee._fitting.record import Estimation, noise_weight
 from pymc_mee._model.description import Description, Observation
 from pymc_mee._numerics.laws import Exact
-from pymc_mee._numerics.solver import Solution, solve
-from pymc_mee._results.estimate.nearest import PointEstimate
-from pymc_mee._results.uncertainty.sandwich import TOO_FEW, Sandwich
+from pymc_mee._numerics.solver import Solution
+from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.user_data import Labels, as_floats, check_aligned, in_order, labels_of
@@ -33,6 +32,7 @@ class EntropyRatioTest:
     ----------
     statistic : float
         Twice the rise in divergence, over `scale`; infinite if the restricted data are infeasible.
+        For a nonlinear model or restriction it is Wald's statistic.
     df : int
         The number of independent restrictions.
     pvalue : float
@@ -47,51 +47,47 @@ class EntropyRatioTest:
     scale: float
 
 
-def entropy_ratio_test(
-    estimation: Estimation, nearest: PointEstimate, restriction: Restriction
-) -> EntropyRatioTest:
-    """Compare the divergence with and without exact balances that state the restriction."""
-    description, scales = estimation.description, estimation.scales
-    if nearest.projections:
-        raise ModelError(
-            "The entropy-ratio test needs a model that is linear in its parameters: in any other, "
-            "a restriction on their means says little about their true values. Use `estimate` "
-            "with `stderr`, or `bootstrap()`."
-        )
-    gaps = _read_restriction(description, restriction)
-    function = description.trace([gaps], scales)
-    if not function.is_affine or not len(function.rows):
-        raise ModelError(
-            "The restriction must be linear in the parameters, and involve at least one that is "
-            'not a scale, as in {"slope": 0} or lambda v: v["a"] - 2 * v["b"].'
-        )
-    slopes = dense(function.jacobian(np.zeros(function.n_parameters)))
-    sandwich = Sandwich(estimation, nearest)
-    if sandwich.spare <= 0:
-        raise _untestable(TOO_FEW)
-    measured, nominal, dof, notes = sandwich.spread(slopes)
-    if reasons := set(notes) - {""}:
-        raise _untestable("; ".join(sorted(reasons)))
+def entropy_ratio_test(uncertainty: Uncertainty, restriction: Restriction) -> EntropyRatioTest:
+    """Compare the divergence with and without exact balances that state the restriction.
 
+    Those bind only the means under P*, which say nothing of the truth unless the model and the
+    restriction are linear. Otherwise the statistic is Wald's, to which the ratio tends.
+    """
+    estimation, sandwich, theta = (
+        uncertainty.estimation,
+        uncertainty.sandwich,
+        uncertainty.estimate.theta,
+    )
+    gaps = _read_restriction(estimation.description, restriction)
+    function = estimation.description.trace([gaps], estimation.scales)
+    slopes = dense(function.jacobian(theta))
+    if not np.isfinite(slopes).all() or not slopes.any() or slopes[:, uncertainty.discrete].any():
+        raise ModelError(
+            "The restriction must vary smoothly with a continuous parameter that is not a scale, "
+            'as in {"slope": 0} or lambda v: v["a"] - 2 * v["b"].'
+        )
+    noise, prior, dof, _ = sandwich.spread(slopes)
+    measured, is_linear = np.vstack([noise, prior]), function.is_affine
+    is_linear &= not uncertainty.estimate.searched
     # Whiten by the nominal covariance; restrictions that repeat others, or the model's, drop out.
-    unit = np.sqrt(estimation.solution.ensemble.covariance_of(slopes))[:, None] + 1e-300
-    left, sizes, _ = np.linalg.svd(nominal / unit, full_matrices=False)
+    unit = np.linalg.norm(slopes @ uncertainty.linear.root, axis=1) + 1e-300
+    _, sizes, axes = np.linalg.svd(sandwich.nominal(slopes) / unit, full_matrices=False)
     if not (df := int(np.sum(sizes > _REDUNDANT))):
-        raise _untestable("the model's exact balances already fix it")
-    scale = float(np.sum(((left[:, :df] / sizes[:df]).T @ (measured / unit)) ** 2) / df)
+        raise ModelError("The model's exact balances already fix the restriction. Leave it out.")
+    whitener = axes[:df].T / sizes[:df] / unit[:, None]
+    scale = float(np.sum((measured @ whitener) ** 2) / df)
 
-    restricted = _solve_restricted(estimation, gaps, function.size)
-    rise = np.inf if restricted is None else restricted.objective - estimation.solution.objective
-    statistic = 2 * max(rise, 0.0) / max(scale, 1e-300)
+    if is_linear:
+        restricted = _solve_restricted(estimation, gaps, function.size)
+        rise = (
+            np.inf if restricted is None else restricted.objective - estimation.solution.objective
+        )
+        statistic = 2 * max(rise, 0.0) / max(scale, 1e-300)
+    else:
+        scores = np.linalg.lstsq((measured @ whitener).T, function(theta[None])[0] @ whitener)[0]
+        statistic = float(scores @ scores)
     pvalue = float(special.fdtrc(df, dof.min(), statistic / df))
     return EntropyRatioTest(statistic, df, pvalue, scale)
-
-
-def _untestable(reason: str) -> ModelError:
-    return ModelError(
-        f"The restriction has no sampling error to be tested against ({reason}). Restrict "
-        "quantities that have a `stderr`; more data or wider bounds may give them one."
-    )
 
 
 def _read_restriction(description: Description, restriction: Restriction) -> Variable:
@@ -150,13 +146,12 @@ def _solve_restricted(estimation: Estimation, gaps: Variable, size: int) -> Solu
     balance = Observation(gaps, gaps, zeros, lambda *_: Exact(zeros), pt.constant(zeros))
     extended = replace(description, observations={**description.observations, _NAME: balance})
     problem = extended.problem(estimation.scales, noise_weight(estimation.entropy_weight))
-    options: dict[str, Any] = {"tol": estimation.tol, "seed": estimation.seed, "diagnose": False}
     try:
-        return solve(problem, **options)
+        return estimation.resolve(problem, diagnose=False)
     except InfeasibleError:
         alone = replace(problem, weights=problem.weights * (problem.noise.scale == 0))
     try:
-        solve(alone, **options)
+        estimation.resolve(alone, diagnose=False)
     except InfeasibleError:
         raise ModelError(
             "The restriction cannot hold whatever the data: it lies on or beyond the priors' "

@@ -1,150 +1,273 @@
-"""The sampling error of linear functions of the estimate, and whether it can be trusted."""
+"""The covariance of the estimate, J V Jᵀ + (I − J X) S (I − J X)ᵀ, through a root of it.
+
+The first part is the sandwich of White, with V from the residuals: HC3, HC2 for a nonlinear
+curve, or CR1 for clusters. The second is what the data leave to the prior, and vanishes where they
+decide.
+"""
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._graphs.traversal import sources
-from pymc_mee._results.estimate.nearest import PointEstimate
-from pymc_mee._results.response import noise_root
+from pymc_mee._model.row_labels import read_row_labels
+from pymc_mee._results.goodness import standardized
+from pymc_mee._results.uncertainty.linearization import Linearization, Response
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array, Matrix
 
-TOO_FEW = "too few observations"
-UNIDENTIFIED = "not identified"
-PRIOR_DOMINATED = "prior-dominated"
-HELD = "held by an inequality"
-
 _CHUNK_NUMBERS = 2**22
-_ABSORBED = 0.99  # the leverage from which a row's residual says nothing about its noise
-_MOST_BIAS = 0.6  # in standard errors; a 95% interval then still covers 90%
-_UNIDENTIFIED_BIAS = 30
+_MOST_COMPRESSED, _COMPRESSED_NUMBERS = 1500, 2**25
+_EXACT_DOF_NUMBERS = 2**24  # past this work, many functions of few parameters take their dof
+_ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
+_FEWEST_DOF = 5  # with fewer residuals, the stated noise is the better guess
+_REFUTED = 0.01  # unless they are this unlikely under it
+# Satterthwaite's count is raised by this, as HC3 errs on the wide side. It gives 93 to 95%
+# coverage to the mean of two, three or five observations.
+_HC3_ALLOWANCE = 1.5
 _MOST_DOF = 1e9
-_ROUNDING = 1e-6  # of the ensemble's spread
 
 
 class Spread(NamedTuple):
-    """Roots of two covariances of k functions, with k rows each, and a verdict on each."""
+    """The error of k functions of the estimate. Each root has a column for each."""
 
-    measured: Array  # from the residuals
-    nominal: Array  # if the noise had the variance of Q*
-    dof: Array  # about how many residuals the measured one rests on
-    notes: Array  # why the measured one is not to be trusted, or ""
+    noise: Array  # a root of the first part
+    prior: Array  # and of the second
+    dof: Array  # about how many residuals their sum rests on
+    nominal: Array  # the variance that Q* implies in place of the residuals
+
+
+class Compressed(NamedTuple):
+    """Square roots of θ's covariance and of its prior part, with a column for each entry."""
+
+    whole: Array
+    prior: Array
+    dof: Array
+
+
+def read_clusters(estimation: Estimation, cluster: Any) -> Array:
+    """Return a code for the group of each measured row, and 0 for the other rows."""
+    layout, noisy = estimation.description.rows, estimation.solution.problem.noisy
+    codes = read_row_labels(cluster, layout, "cluster")
+    if (unlabelled := noisy & (codes < 0)).any():
+        raise ModelError(
+            f"`cluster` has no label for {layout.label(int(unlabelled.argmax()))}. Label every "
+            "observation that has noise."
+        )
+    groups, codes[noisy] = np.unique(codes[noisy], return_inverse=True)
+    if len(groups) < 2:
+        raise ModelError("`cluster` must part the noisy observations into at least two groups.")
+    if (coupled := estimation.solution.problem.noise.grouped).size:
+        raise ModelError(
+            f"The noise of {layout.label(int(coupled[0]))} already has a stated correlation with "
+            "that of other rows, which the errors count. Leave `cluster` out."
+        )
+    return codes * noisy
 
 
 class Sandwich:
-    """Each observation's effect on the estimate, times its leave-one-out pull λ·d / (1 − h).
+    """The causes of the estimate's error. `clusters` codes the group of each row."""
 
-    Latents whose scale was fitted are random effects: what they leak into the estimate is sampling
-    error. What any other prior leaks is bias, which no residual can measure.
-    """
+    def __init__(
+        self, estimation: Estimation, linear: Linearization, clusters: Array | None = None
+    ) -> None:
+        self.linear, self._estimation, self.clusters = linear, estimation, clusters
 
-    def __init__(self, estimation: Estimation, nearest: PointEstimate) -> None:
-        self._estimation, self._nearest, self._solution = estimation, nearest, estimation.solution
-        problem, description = self._solution.problem, estimation.description
-        used, noise = problem.weights > 0, problem.noise
-        self._noisy = problem.noisy
-        self._exact = used & (noise.lower == noise.upper)
-        self._binding = ~self._noisy & ~self._exact & (self._solution.multipliers != 0)
+    @cached_property
+    def _independent(self) -> Array:
+        problem = self.linear.solution.problem
+        independent = problem.noisy
+        independent[problem.noise.grouped] = False
+        return independent
+
+    @cached_property
+    def _pulls(self) -> Array:
+        """−λ·d: the residual of each row from E[φ], as the estimate weighs it."""
+        solution = self.linear.solution
+        return -solution.multipliers * solution.noise_variance
+
+    @cached_property
+    def _measured(self) -> Array:
+        """The rows whose noise is read from their residual."""
+        return self._independent & (self.linear.leverage < _ABSORBED) & ~self._too_few
+
+    @cached_property
+    def _too_few(self) -> Array:
+        """The rows among which too few residuals are left to tell the noise."""
+        linear, problem = self.linear, self.linear.solution.problem
+        if self.clusters is not None:
+            return np.zeros(len(problem.observed), bool)
+        # Rows are pooled by observed variable and by nonlinear block.
+        layout = self._estimation.description.rows
+        pools = layout.join({name: at for at, name in enumerate(layout.shapes)}).astype(int)
+        for number, block in enumerate(linear.estimate.searched, 1):
+            pools[block.rows] += number * len(layout.shapes)
+        rows = self._independent
+        residuals = (self._pulls + linear.gap)[rows] / problem.noise.scale[rows]
+        dof = np.bincount(pools[rows], 1 - linear.leverage[rows], pools.max() + 1)
+        squares = np.bincount(pools[rows], residuals**2, len(dof))
+        enough = np.round(dof, 1) >= _FEWEST_DOF
+        return rows & ~(enough | (special.chdtrc(np.maximum(dof, 1), squares) < _REFUTED))[pools]
+
+    @cached_property
+    def _stretch(self) -> float:
+        """The factor by which correlated noise is too small for the residuals, if it clearly is."""
+        linear, problem = self.linear, self.linear.solution.problem
+        if not (coupled := problem.noise.grouped).size:
+            return 1.0
+        squares = np.sum(standardized(problem, linear.values)[coupled] ** 2)
+        dof = max(linear.spare[coupled].sum(), 1)
+        return np.sqrt(squares / dof) if special.chdtrc(dof, squares) < _REFUTED else 1.0
+
+    @cached_property
+    def _causes(self) -> tuple[Matrix, Matrix]:
+        """Sparse roots of V, as it acts on the observations and on the gap."""
+        linear, measured = self.linear, self._measured
+        problem, tilted = linear.solution.problem, linear.solution.noise_variance
+        # A row may be absorbed by lying at its noise's bound, so it keeps the variance of Q*.
+        kept = np.sqrt(problem.weights) * ~(measured | self._too_few)
+        kept[problem.noise.grouped] *= self._stretch
+        stated = sparse.diags_array(kept) @ linear.noise_root
+        # J leans on the rows where Q* is narrow, so the stated sd alone would overstate the error.
+        between = np.sqrt(problem.noise.scale * np.sqrt(problem.weights * tilted))
+        stated += sparse.diags_array(between * self._too_few)
+        if self.clusters is None:
+            spare, plain = (
+                np.maximum(1 - h, 1 - _ABSORBED) for h in (linear.leverage, linear.stated_leverage)
+            )
+            # A few rows often bear most of a curve's leverage, where HC3 overstates the error.
+            to_hc2 = measured * np.where(linear.curved, np.sqrt(plain), 1)
+            own, gap = map(sparse.diags_array, to_hc2 * [self._pulls / spare, linear.gap / plain])
+            return own + stated, gap
+        rows = np.flatnonzero(measured)
+        count, groups = self._independent.sum(), self.clusters.max() + 1
+        spare = max(count - linear.leverage[self._independent].sum(), 1)
+        correction = np.sqrt(groups / (groups - 1) * (count - 1) / spare)
+        shape = len(measured), groups
+        own, gap = (
+            sparse.csr_array((correction * x[rows], (rows, self.clusters[rows])), shape)
+            for x in (self._pulls, linear.gap)
+        )
+        return sparse.hstack([own, stated], "csr"), sparse.hstack([gap, 0 * stated], "csr")
+
+    @cached_property
+    def effects(self) -> list[slice]:
+        """The latents whose spread is a fitted scale."""
+        description = self._estimation.description
         scales = {scale.rv for scale in description.scales.values()}
         spreads = {name: description.spreads.get(x.rv) for name, x in description.latents.items()}
-        self._random = description.parameters.join(
-            {k: x is not None and not scales.isdisjoint(sources([x])) for k, x in spreads.items()}
-        ).astype(bool)
-
-    @cached_property
-    def _design(self) -> Matrix:
-        """∂φ/∂θ at the estimate, with zeros on the rows that are missing."""
-        estimation, problem = self._estimation, self._solution.problem
-        linear = problem.curve.linear
-        if np.array_equal(linear.parameters, np.arange(problem.curve.n_parameters)):
-            design = linear.design
-        else:
-            function = estimation.description.trace_curve(estimation.scales)
-            design = function.jacobian(np.nan_to_num(self._nearest.theta))
-        if not np.isfinite(design.sum()):
-            design = design.copy()
-            np.nan_to_num(design.data if sparse.issparse(design) else design, False, 0, 0, 0)
-        return design
-
-    @cached_property
-    def spare(self) -> int:
-        """How many more balances there are than parameters that they must determine."""
-        influential = (self._solution.problem.weights > 0) @ (self._design != 0)
-        spare = np.sum(self._noisy | self._exact) - np.sum((influential != 0) & ~self._random)
-        return int(min(spare, self._noisy.sum()))
-
-    @cached_property
-    def _roots(self) -> tuple[Matrix, Matrix, Array, Array]:
-        """Roots of the measured and nominal noise covariance; the measured and absorbed rows."""
-        solution = self._solution
-        leverage, nominal = solution.leverage, noise_root(solution)
-        own = self._noisy.copy()
-        own[solution.problem.noise.grouped] = False
-        absorbed = own & (leverage > _ABSORBED)
-        own &= ~absorbed
-        pull = np.where(own, solution.left_out_pull, 0)
-        # Correlated and absorbed rows have no residual of their own, and keep their stated noise.
-        stated = sparse.diags_array(np.sqrt(solution.problem.weights) * ~own) @ nominal
-        return sparse.diags_array(pull) + stated, nominal, own, absorbed
+        return [
+            description.parameters.slices[name]
+            for name, spread in spreads.items()
+            if spread is not None and not scales.isdisjoint(sources([spread]))
+        ]
 
     def chunks(self, count: int) -> Iterator[slice]:
-        """Part `count` functions into batches whose responses fit in memory."""
-        return chunks(count, len(self._solution.fitted) + len(self._random), _CHUNK_NUMBERS)
+        """Part `count` functions or draws into batches whose responses fit in memory."""
+        return chunks(count, self.n_causes, _CHUNK_NUMBERS)
 
-    def draw_effects(self, slopes: Matrix, count: int, rng: np.random.Generator) -> Array:
-        """Draw the errors in ``slopes @ estimate`` that other random effects would have caused."""
-        errors = np.zeros((count, slopes.shape[0]))
-        if self._random.any():
-            effects = rng.normal(size=(count, self._random.sum()))
-            effects *= self._solution.ensemble.sd[self._random]
-            for chunk in self.chunks(slopes.shape[0]):
-                leak = slopes[chunk] - self._nearest.jacobian(slopes[chunk]) @ self._design
-                errors[:, chunk] = effects @ leak[:, self._random].T
+    @property
+    def n_causes(self) -> int:
+        """The height of a `Spread`'s two roots together."""
+        return self._causes[0].shape[1] + self.linear.root.shape[1]
+
+    def spread(self, slopes: Matrix) -> Spread:
+        """Return the error of ``slopes @ estimate``."""
+        response, (own, gap) = self.linear.response(slopes), self._causes
+        noise = own.T @ response.noise
+        if response.gap is not None:
+            noise += gap.T @ response.gap
+        return Spread(noise, response.prior, *self._dof_and_nominal(response))
+
+    @cached_property
+    def compressed(self) -> Compressed | None:
+        """The error of θ itself, if it is small enough to hold."""
+        size = self.linear.root.shape[0]
+        if size > _MOST_COMPRESSED or size * self.n_causes > _COMPRESSED_NUMBERS:
+            return None
+        identity = sparse.eye_array(size, format="csr")
+        spreads = [self.spread(identity[chunk]) for chunk in self.chunks(size)]
+        noise, prior, dof, _ = (
+            np.concatenate(part, axis=-1) for part in zip(*spreads, strict=True)
+        )
+        whole = np.linalg.qr(np.nan_to_num(np.vstack([noise, prior])), "r")
+        return Compressed(whole, prior, dof)
+
+    def variances(self, slopes: Matrix) -> Array:
+        """Return a `Spread` as four rows, with variances in place of its roots."""
+        count, size = slopes.shape
+        found = np.empty((4, count))
+        if (
+            count > size
+            and count * self.n_causes > _EXACT_DOF_NUMBERS
+            and (root := self.compressed)
+        ):
+            for chunk in chunks(count, size):
+                whole, prior = (np.sum((slopes[chunk] @ x.T) ** 2, axis=1) for x in root[:2])
+                found[[0, 1, 3], chunk] = np.maximum(whole - prior, 0), prior, whole
+            shares = slopes**2 * np.sum(root.whole**2, axis=0)
+            found[2] = np.fmin(shares.sum(axis=1) / (shares @ (1 / root.dof)), _MOST_DOF)
+            return found
+        for chunk in self.chunks(count):
+            noise, prior, *rest = self.spread(slopes[chunk])
+            found[:, chunk] = *(np.einsum("tk,tk->k", x, x) for x in (noise, prior)), *rest
+        return found
+
+    def covariance(self, slopes: Matrix) -> Array:
+        """Return the covariance of ``slopes @ estimate``."""
+        if (root := self.compressed) is not None:
+            rooted = slopes @ root.whole.T
+            return rooted @ rooted.T
+        covariance = np.empty((slopes.shape[0],) * 2)
+        for chunk in self.chunks(len(covariance)):
+            covariance[:, chunk] = slopes @ self.errors(np.vstack(self.spread(slopes[chunk])[:2]))
+        return (covariance + covariance.T) / 2
+
+    def nominal(self, slopes: Matrix) -> Array:
+        """Return a root of the covariance that Q* implies, with a column for each function."""
+        response = self.linear.response(slopes)
+        return np.vstack([self.linear.noise_root.T @ response.noise, response.prior])
+
+    def errors(self, causes: Array) -> Array:
+        """Return the errors in θ for columns of standardised causes: the noise, then the prior."""
+        (own, gap), split = self._causes, self._causes[0].shape[1]
+        return self.linear.error(own @ causes[:split], gap @ causes[:split], causes[split:])
+
+    def errors_from_effects(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw the errors in θ, as columns, that other values of the `effects` would cause."""
+        size = self.linear.root.shape[1]
+        errors = np.empty((size, count))
+        for chunk in self.chunks(count):
+            causes = np.zeros((self.n_causes, chunk.stop - chunk.start))
+            for span in self.effects:
+                causes[-size:][span] = rng.standard_normal(causes[-size:][span].shape)
+            errors[:, chunk] = self.errors(causes)
         return errors
 
     @np.errstate(all="ignore")
-    def spread(self, slopes: Matrix) -> Spread:
-        """Return the spread of ``slopes @ estimate``."""
-        ensemble = self._solution.ensemble
-        response = self._nearest.jacobian(slopes)
-        pulls, noise, own, absorbed = self._roots
-        measured, nominal = response @ pulls, response @ noise
-        leak = slopes - response @ self._design
-        pull = nominal @ (noise.T @ self._solution.multipliers)
-        if self._random.any():
-            effects = (leak * ensemble.sd)[:, self._random]
-            measured, nominal = np.hstack([measured, effects]), np.hstack([nominal, effects])
-            pull -= leak @ (
-                self._random * (self._solution.multipliers @ self._design) * ensemble.sd**2
-            )
-            leak *= ~self._random
-
-        variance, error = np.einsum("kt,kt->k", nominal, nominal), np.linalg.norm(measured, axis=1)
-        largest = np.maximum(np.sqrt(variance), error)
-        floor = _ROUNDING * np.sqrt(ensemble.covariance_of(slopes))
-        # The residuals show the prior's pull, except along what the data hardly resolve.
-        unseen = np.sqrt(np.abs(ensemble.covariance_of(leak)))
-        if (doubtful := unseen > _MOST_BIAS * largest + floor).any():
-            left = leak[doubtful] - self._nearest.jacobian(leak[doubtful]) @ self._design
-            unseen[doubtful] = np.sqrt(np.abs(ensemble.covariance_of(left * ~self._random)))
-        binding = np.flatnonzero(self._binding)
-        held = np.abs(response[:, binding]) @ (abs(self._design[binding]) @ ensemble.sd)
-        notes = np.select(
-            [
-                ~(unseen <= _UNIDENTIFIED_BIAS * largest + floor),
-                (unseen > _MOST_BIAS * largest + floor) | (abs(pull) > _MOST_BIAS * error + floor),
-                np.sum(nominal[:, np.flatnonzero(absorbed)] ** 2, axis=1) > variance / 2 + floor**2,
-                (error < floor) & (held > 1e3 * floor),
-            ],
-            [UNIDENTIFIED, PRIOR_DOMINATED, TOO_FEW, HELD],
-            "",
-        )
-        # Satterthwaite's count, doubled because leave-one-out pulls already err on the wide side.
-        shares = nominal[:, np.flatnonzero(own)] ** 2 / variance[:, None]
-        dof = np.fmin(2 / np.einsum("kt,kt->k", shares, shares), _MOST_DOF)
-        return Spread(measured, nominal, dof, notes)
+    def _dof_and_nominal(self, response: Response) -> tuple[Array, Array]:
+        """Return Satterthwaite's degrees of freedom, and the variance that they rest on."""
+        linear, measured = self.linear, self._measured
+        solution = linear.solution
+        shares = response.noise**2
+        shares *= (solution.noise_variance * solution.problem.weights)[:, None]
+        total = shares.sum(axis=0) + np.sum(response.prior**2, axis=0)
+        spare = np.maximum(1 - linear.leverage, 1 - _ABSORBED)
+        pooled = [
+            (np.sum(response.prior[x] ** 2, axis=0), x.stop - x.start - 1) for x in self.effects
+        ]
+        if self._estimation.scales:  # then even the stated noise comes from the residuals
+            pooled.append((~measured @ shares, linear.spare.sum()))
+        if self.clusters is None:
+            is_hc2 = linear.curved * np.fmin(linear.stated_leverage / linear.leverage, 1)
+            counts = spare * (_HC3_ALLOWANCE - is_hc2 * (_HC3_ALLOWANCE - 1))
+            scatter = np.einsum("t,tk,tk->k", measured / counts, shares, shares)
+        else:
+            scatter = (measured @ shares) ** 2 / self.clusters.max()
+        scatter += sum(part**2 / max(dof, 1) for part, dof in pooled)
+        return np.fmin(total**2 / scatter, _MOST_DOF), total

@@ -1,94 +1,214 @@
-"""Standard errors of the free variables, or the reasons why there are none."""
+"""Standard errors, intervals and covariances of any of a model's variables."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy.special import ndtri, stdtrit
+from scipy import sparse, special
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.layout import Layout
-from pymc_mee._numerics.integration.integrand import even_points
-from pymc_mee._numerics.solver import Ensemble
-from pymc_mee._results.estimate.nearest import PointEstimate
-from pymc_mee._results.uncertainty.sandwich import PRIOR_DOMINATED, TOO_FEW, UNIDENTIFIED, Sandwich
+from pymc_mee._results.estimate.nearest import PointEstimate, point_estimate
+from pymc_mee._results.goodness import misfits
+from pymc_mee._results.uncertainty.bounds import Bounds
+from pymc_mee._results.uncertainty.draws import ErrorDraws
+from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._results.uncertainty.prior_root import is_discrete
+from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
 from pymc_mee._results.variables import FreeVariables
-from pymc_mee._utils.typing import Array
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array, Matrix
 
+FROM_PRIOR = "holds only if the truth resembles a draw from the prior"
 AT_BOUND = "pressed against a bound"
+HELD = "held by an inequality, which the error leaves out"
 DISCRETE = "discrete"
+GIVEN_DISCRETE = "with discrete parameters held fixed"
 FLAT = "flat in the parameters"
-SCALE = "a scale set from the data"
 
-_HUGGING = 1.3  # sds from the mean to a bound: 1 for an exponential law and 1.73 for a uniform one
-_SHIFTED = 0.25  # that distance, as a share of the prior's
+MAX_COVARIANCE = 2**14  # rows of a covariance matrix: 2 GiB
+_PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 of one
+_DRAWS, _FEWEST_DRAWS, _DRAWN_NUMBERS = 1024, 64, 2**23  # that carry an interval through a function
+_REACH = 1.8  # in sds; those draws are widened until the interval ends within it
 
 
 class StandardErrors(NamedTuple):
-    """Flat arrays over the free variables."""
+    """Flat arrays over some variables."""
 
-    stderr: Array  # NaN where there is a note
-    notes: Array
+    stderr: Array
+    lower: Array
+    upper: Array
+    prior_share: Array
     at_bound: Array
-
-    def dataset(self, layout: Layout, stderr: Array) -> xr.Dataset:
-        """Label standard errors, with the reasons for their gaps as attributes."""
-        dataset = layout.dataset(stderr)
-        for name, notes in layout.split(np.where(np.isnan(stderr), self.notes, "")).items():
-            if reasons := "; ".join(sorted(set(notes.flat) - {""})):
-                dataset[name].attrs["note"] = dataset.attrs[f"no error for {name}"] = reasons
-        return dataset
+    notes: Array
 
 
-def standard_errors(
-    estimation: Estimation, nearest: PointEstimate, variables: FreeVariables
-) -> StandardErrors:
-    """Return the sampling error of each free variable's estimate."""
-    layout, slopes = variables.layout, variables.slopes(nearest.theta)
-    sandwich = Sandwich(estimation, nearest)
-    stderr, notes = np.full(layout.size, np.nan), np.full(layout.size, TOO_FEW, object)
-    if sandwich.spare > 0:
-        for chunk in sandwich.chunks(layout.size):
-            measured, _, dof, notes[chunk] = sandwich.spread(slopes[chunk])
-            # Widened so that ±1.96 errors is Student's 95% interval.
-            stderr[chunk] = np.linalg.norm(measured, axis=1) * stdtrit(dof, 0.975) / ndtri(0.975)
-
-    def involves(flags: Array) -> Array:
-        return abs(slopes) @ flags.astype(float) > 0
-
-    # A wide prior's bound may lie close to the estimate and still exert no force.
-    pulled = (notes == PRIOR_DOMINATED) | (notes == UNIDENTIFIED) | (sandwich.spare <= 0)
-    hugging = involves(_hugs_a_bound(estimation.solution.ensemble))
-    at_bound = involves(nearest.at_bound) | (pulled & hugging)
-    if sandwich.spare > 0:
-        notes[at_bound] = AT_BOUND
-    notes[involves(nearest.stepwise)] = DISCRETE
-    notes[~involves(np.ones(len(nearest.theta)))] = FLAT
-    is_scale = layout.join({name: name in estimation.description.scales for name in layout.shapes})
-    notes[is_scale > 0] = SCALE
-    return StandardErrors(np.where(notes == "", stderr, np.nan), notes, at_bound)
+def with_notes(layout: Layout, stderr: Array, notes: Array) -> xr.Dataset:
+    """Label standard errors, with each variable's notes as attributes."""
+    dataset = layout.dataset(stderr)
+    for name, own in layout.split(notes).items():
+        if reasons := sorted({part for note in set(own.flat) for part in note.split("; ")} - {""}):
+            dataset[name].attrs["note"] = dataset.attrs[f"note on {name}"] = "; ".join(reasons)
+    return dataset
 
 
-@np.errstate(all="ignore")
-def _hugs_a_bound(ensemble: Ensemble) -> Array:
-    """Return whether the tilt has piled each parameter up at an end of its support."""
-    curve = ensemble.curve
-    lower, center, upper = ranges = np.empty((3, curve.n_parameters))
-    laws = [(curve.linear.parameters, curve.linear.law)]
-    for factor in curve.factors:
-        laws.append((factor.affine, factor.law))
-        cube_map, corners = (
-            factor.cube_map,
-            np.outer([0.0, 1.0], np.ones(factor.cube_map.dimension)),
+class Uncertainty:
+    """The error of one estimate, by the delta method. `clusters` codes the group of each row."""
+
+    def __init__(
+        self, estimation: Estimation, linear: Linearization, clusters: Array | None = None
+    ) -> None:
+        self.estimation, self.linear = estimation, linear
+        self.estimate: PointEstimate = linear.estimate
+        self.sandwich = Sandwich(estimation, linear, clusters)
+
+    @staticmethod
+    def of(estimation: Estimation, estimate: PointEstimate | None = None) -> "Uncertainty":
+        """Return the error without clusters, finding the estimate unless it is given."""
+        estimate = estimate or point_estimate(estimation)
+        return Uncertainty(estimation, Linearization(estimation, estimate))
+
+    def clustered(self, cluster: Any) -> "Uncertainty":
+        """Return the error with the observations grouped as the user labels them, if at all."""
+        if cluster is None:
+            return self
+        return Uncertainty(self.estimation, self.linear, read_clusters(self.estimation, cluster))
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return Bounds.of(self.estimation.solution.problem.curve)
+
+    @cached_property
+    def draws(self) -> ErrorDraws:
+        return ErrorDraws(self.sandwich, self.bounds)
+
+    @cached_property
+    def discrete(self) -> Array:
+        """Whether each entry of θ was chosen from discrete levels."""
+        flags = np.zeros(len(self.estimate.theta), bool)
+        for index in self.estimate.places:
+            factor = self.estimation.solution.problem.curve.factors[index]
+            flags[factor.nonlinear] = is_discrete(factor.cube_map)
+        return flags
+
+    @np.errstate(all="ignore")
+    def errors(
+        self, variables: FreeVariables, ci_prob: float = 0.95, count: int | None = None
+    ) -> StandardErrors:
+        """Return the errors of the variables' entries, or of only the first `count`."""
+        theta = self.estimate.theta
+        values, slopes = variables.at(theta)[:count], variables.slopes(theta)[:count]
+        noise, prior, dof, nominal = self.sandwich.variances(slopes)
+        variance = noise + prior
+        reach = special.stdtrit(dof, (1 + ci_prob) / 2)
+        room = self._room(slopes)
+        ends = values + np.clip(np.outer([-1, 1], reach * np.sqrt(variance)), *room)
+        share = np.where(variance > 0, prior / variance, 0)
+
+        def involves(flags: Array) -> Array:
+            return abs(slopes) @ flags.astype(float) > 0
+
+        flat = np.zeros(len(values), bool)
+        for span, part in variables.nonlinear_parts(len(values)):
+            own = slice(span.start, min(span.stop, len(values)))
+            flat[own] = ~involves(np.ones(len(theta)))[own]
+            ends[:, own], rough = self._curved_ends(part, reach[own], variance[own], ci_prob)
+            variance[own] = np.where(flat[own], rough, variance[own])
+
+        stepwise = involves(self.discrete)
+        only_stepwise = stepwise & ~involves(~self.discrete)
+        variance[only_stepwise] = share[only_stepwise] = ends[:, only_stepwise] = np.nan
+        pressed = involves(self.bounds.hugged_by(self.estimation.solution.ensemble))
+        pressed &= np.abs(room).min(axis=0) < _PRESSING * np.sqrt(nominal)
+        at_bound = involves(self.estimate.at_bound) | pressed
+        remarks = [
+            *((text, involves(entries)) for text, entries in self._misfits),
+            (FROM_PRIOR, share > 0.5),
+            (AT_BOUND, at_bound),
+            (HELD, involves(self._behind(self.linear.binding))),
+            (DISCRETE, only_stepwise),
+            (GIVEN_DISCRETE, stepwise & ~only_stepwise),
+            (FLAT, flat),
+        ]
+        return StandardErrors(
+            np.sqrt(variance), ends[0], ends[1], share, at_bound, _joined(remarks)
         )
-        values = cube_map(
-            np.vstack([corners, cube_map.from_uniform(even_points(cube_map.dimension, 32))])
-        )[0]
-        ranges[:, factor.nonlinear] = values.min(0), values[2:].mean(0), values.max(0)
-    for parameters, law in laws:
-        ranges[:, parameters] = law.lower, law.center, law.upper
-    room = np.array([ensemble.mean - lower, upper - ensemble.mean])
-    limit = np.minimum(
-        _HUGGING * ensemble.sd, _SHIFTED * np.array([center - lower, upper - center])
-    )
-    return np.any(room < limit, axis=0)
+
+    def covariance(self, variables: FreeVariables) -> Array:
+        """Return the covariance of the variables' entries."""
+        size = variables.layout.size
+        if size > MAX_COVARIANCE:
+            raise ModelError(
+                f"The covariance of {size:,} entries is past the limit of {MAX_COVARIANCE:,}. "
+                "Name fewer variables in `var_names`, or a Deterministic of the entries you need."
+            )
+        covariance = self.sandwich.covariance(variables.slopes(self.estimate.theta))
+        stderr = self.errors(variables).stderr
+        covariance[np.isnan(stderr)] = covariance[:, np.isnan(stderr)] = np.nan
+        np.fill_diagonal(covariance, stderr**2)
+        return covariance
+
+    def _room(self, slopes: Matrix) -> Array:
+        """Return how far linear functions can fall and rise within the bounds, less rounding."""
+        center = self.draws.center
+        down, up = (x - center for x in (self.bounds.lower, self.bounds.upper))
+        rising, falling = (sparse.csr_array(slopes * (sign * slopes > 0)) for sign in (1, -1))
+        rising.eliminate_zeros(), falling.eliminate_zeros()
+        least, most = rising @ down + falling @ up, rising @ up + falling @ down
+        return np.array([np.fmin(least, 0), np.fmax(most, 0)]) * (1 - 1e-12)
+
+    def _curved_ends(
+        self, part: FreeVariables, reach: Array, variance: Array, ci_prob: float
+    ) -> tuple[Array, Array]:
+        """Carry the tangent's intervals through a nonlinear function, by matching ranks in draws.
+
+        That is exact for a monotone function of one quantity, and never leaves the function's
+        range. Also returns the variance of the draws, for entries that have no slope.
+        """
+        size, theta = len(reach), self.estimate.theta
+        count = int(np.clip(_DRAWN_NUMBERS // (size + len(theta)), _FEWEST_DRAWS, _DRAWS))
+        values, slopes = part.at(theta)[:size], part.slopes(theta)[:size]
+
+        def changes(widening: float) -> tuple[Array, Array]:
+            drawn = self.draws.folded(count, np.random.default_rng(self.estimation.seed), widening)
+            change = np.nan_to_num(part.function(drawn)[:, :size] - values)
+            return np.sort(slopes @ (drawn - self.draws.center).T), np.sort(change.T)
+
+        tangent, change = changes(max(1, reach.max() / _REACH))
+        half_width, rough = reach * np.sqrt(variance), np.zeros(size)
+        ends = np.transpose(
+            [
+                np.interp([-h, h], *pair)
+                for h, *pair in zip(half_width, tangent, change, strict=True)
+            ]
+        )
+        if (flat := variance == 0).any():
+            change = changes(1.0)[1][flat]
+            ends[:, flat] = np.quantile(change, [(1 - ci_prob) / 2, (1 + ci_prob) / 2], axis=1)
+            rough[flat] = np.mean(change**2, axis=1)
+        return values + np.array([np.minimum(ends[0], 0), np.maximum(ends[1], 0)]), rough
+
+    def _behind(self, rows: Array) -> Array:
+        """Return whether each entry of θ moves any of the flagged rows."""
+        if not rows.any():
+            return np.zeros(len(self.estimate.theta), bool)
+        return rows @ (self.linear.design != 0) > 0
+
+    @cached_property
+    def _misfits(self) -> list[tuple[str, Array]]:
+        """What is wrong with the fit of each observed variable, and the entries behind it."""
+        layout = self.estimation.description.rows
+        return [
+            (misfit.note, self._behind(layout.join({x: x == name for x in layout.shapes}) > 0))
+            for name, misfit in misfits(self.estimation, self.linear).items()
+        ]
+
+
+def _joined(remarks: Sequence[tuple[str, Array]]) -> Array:
+    """Return for each entry the texts whose flag it bears."""
+    texts, flags = zip(*remarks, strict=True)
+    patterns, which = np.unique(np.transpose(flags), axis=0, return_inverse=True)
+    notes = ["; ".join(dict.fromkeys(np.array(texts)[pattern])) for pattern in patterns]
+    return np.array(notes, object)[which]

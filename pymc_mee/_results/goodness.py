@@ -1,0 +1,109 @@
+"""Whether one curve fits the data, or only a mixture of curves does."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._numerics.dual.terms import sparse_root
+from pymc_mee._numerics.problem import Problem
+from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._utils.typing import Array
+
+_ALARM = 1e-3  # the p-value below which a result says that its curve does not fit
+_MATERIAL = 1.25  # and the least excess of χ² for that, since many rows detect any trifle
+_MIXTURE_FITS = 0.5  # the most of the estimate's χ² that a mixture may keep and take the blame
+_FAINT_TILT = 0.01  # in inverse sds, for the kurtosis by differences
+
+
+class Goodness(NamedTuple):
+    """The residuals of one observed variable, as mean squares in noise sds."""
+
+    chi2_estimate: float
+    chi2_fitted: float
+    p_value: float
+
+
+class Misfit(NamedTuple):
+    """What it means that an observed variable is not fitted: in brief, and in full."""
+
+    note: str
+    explanation: str
+
+
+def goodness_table(estimation: Estimation, linear: Linearization) -> pd.DataFrame:
+    """Return `Goodness` by observed variable."""
+    found = goodness(estimation, linear)
+    return pd.DataFrame(found.values(), pd.Index(found, name="observed"))
+
+
+def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodness]:
+    """Refer each variable's χ² to its residual degrees of freedom."""
+    solution = estimation.solution
+    problem, found = solution.problem, {}
+    of_estimate, of_mixture = (standardized(problem, x) for x in (linear.values, solution.fitted))
+    for name, span in estimation.description.rows.slices.items():
+        rows = span.start + np.flatnonzero(problem.noisy[span])
+        if not rows.size:
+            found[name] = Goodness(np.nan, np.nan, np.nan)
+            continue
+        single, mixed = (float(x[rows] @ x[rows]) for x in (of_estimate, of_mixture))
+        dof = max(float(np.sum(linear.spare[rows])), 1)
+        excess = _heaviness(problem, rows)
+        p_value = special.chdtrc(dof / excess, single / excess)
+        # A scale from the data stretches to any misfit, which then shows only against the mixture.
+        if estimation.scales and linear.curved[rows].any() and not problem.noise.groups:
+            left = float(np.sum(1 - solution.leverage[rows]))
+            if left >= 1 and dof - left >= 0.5 and single > mixed > 0:
+                ratio = (single - mixed) / max(dof - left, 1) / (mixed / left)
+                p_value = min(p_value, special.fdtrc(max(dof - left, 1), left, ratio))
+        found[name] = Goodness(single / len(rows), mixed / len(rows), float(p_value))
+    return found
+
+
+def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
+    """Describe each observed variable that the estimate's curve clearly misses."""
+    found = {}
+    for name, (single, mixed, p_value) in goodness(estimation, linear).items():
+        if not (p_value < _ALARM and single > _MATERIAL * min(mixed, 1)):
+            continue
+        lead = f"No single curve fits '{name}': χ²/r is {single:.3g} at the estimate"
+        if mixed < _MIXTURE_FITS * single:
+            found[name] = Misfit(
+                "no single curve fits: the curve is wrong, or its parameters vary as P* shows",
+                f"{lead}, but {mixed:.3g} for the ensemble's mean. Either the curve is wrong, or "
+                "its parameters truly vary, and then the ensemble describes how.",
+            )
+        else:
+            found[name] = Misfit(
+                "no single curve fits: the curve is wrong, or the noise or the priors too narrow",
+                f"{lead}. The curve is wrong, or the noise or the priors are too narrow.",
+            )
+    return found
+
+
+def standardized(problem: Problem, curve: Array) -> Array:
+    """Return the residuals from a curve in noise sds, with correlated ones whitened."""
+    noise, noisy = problem.noise, problem.noisy
+    residuals = np.where(noisy, problem.observed - noise.center - curve, 0)
+    result = residuals / np.where(noisy, noise.scale, 1)
+    root = sparse_root(noise, np.zeros(noise.size)) if noise.groups else None
+    for group in noise.groups:
+        assert root is not None
+        present = group[noisy[group]]
+        own = root[present][:, group].toarray() / noise.scale[present, None]
+        axes, sizes, _ = np.linalg.svd(own, full_matrices=False)
+        axes, sizes = axes[:, sizes > 1e-8], sizes[sizes > 1e-8]
+        result[present] = axes @ (result[present] @ axes / sizes)
+    return result
+
+
+def _heaviness(problem: Problem, rows: Array) -> float:
+    """Return the variance of a squared error over a Normal one's, or 1 if that is less."""
+    noise = problem.noise
+    tilt = _FAINT_TILT / np.where(noise.scale > 0, noise.scale, np.inf)
+    variances = (noise.tilt(tilt).variance + noise.tilt(-tilt).variance)[rows]
+    kurtosis = np.mean(variances / noise.scale[rows] ** 2 - 2) / _FAINT_TILT**2
+    return float(np.fmax(1 + kurtosis / 2, 1))
