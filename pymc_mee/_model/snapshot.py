@@ -47,7 +47,7 @@ class Snapshot:
 
 
 def take_snapshot(model: Model) -> Snapshot:
-    """Copy the graph's nodes and constants, and give it shared variables of its own."""
+    """Copy the graph's nodes and data, and give it shared variables of its own."""
     snapshot = named_tensors(model)
     if any(has_named_dims(tensor) for tensor in snapshot.tensors):
         snapshot = _lower(snapshot)
@@ -94,7 +94,7 @@ def _detach(
     # Data of `pymc.dims` are converted anew at each use, and all uses must meet in one twin.
     if shared not in twins:
         shape = {"shape": old.type.shape} if isinstance(old.type, DenseTensorType) else {}
-        value = shared.get_value(borrow=True)
+        value = copier.values(shared.get_value(borrow=True))
         twins[shared] = pytensor.shared(value, name=shared.name, borrow=True, **shape)
     return twins[shared]
 

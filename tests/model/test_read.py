@@ -130,12 +130,12 @@ def test_transforms_that_only_reparametrise_are_accepted():
         assert mee.fit().residual < 1e-6
 
 
-def test_description_shares_data_but_not_changes():
+def test_description_keeps_its_own_data():
     with pm.Model() as model:
         x = pm.Data("x", X)
         balance(slope() * x)
         description = read_model(model)
-        assert description.data["x"].get_value(borrow=True) is x.get_value(borrow=True)
+        x.get_value(borrow=True)[:] = 7
         pm.set_data({"x": -X})
     for copy in (description, cloudpickle.loads(cloudpickle.dumps(description))):
         assert_array_equal(copy.trace_curve({})([[2.0]]), [2 * X])

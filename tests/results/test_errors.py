@@ -311,8 +311,8 @@ def test_a_restriction_follows_the_labels():
         mee.Balance("y", DESIGN @ pm.Uniform("beta", -5, 5, dims="term"), noise=0.2, observed=Y)
         test = mee.fit().entropy_ratio_test
     assert test({"beta": {"wave": 0, "slope": 0.5}}) == test({"beta": [np.nan, 0.5, 0]})
-    with pytest.raises(mee.ModelError, match="position 0 is labelled slope"):
-        test({"beta": pd.Series({"slope": 0.5, "level": 1, "wave": 0})})
+    shuffled = pd.Series({"slope": 0.5, "level": 1, "wave": 0})
+    assert test({"beta": shuffled}) == test({"beta": [1, 0.5, 0]})
     with pytest.raises(mee.ModelError, match="labels"):
         test({"beta": {"slop": 0.5}})
 

@@ -117,6 +117,8 @@ def test_deterministics_of_the_old_observations_are_left_out():
         {"x": pa.array([1, 2, 3])},
         {"x": pa.table({"x": [1, 2, 3]})},
         pd.DataFrame({"x": [1, 2, 3]}),
+        pl.DataFrame({"x": [1, 2, 3]}),
+        pa.table({"x": [1, 2, 3]}),
         xr.Dataset({"x": ("row", [1, 2, 3])}),
         {"x": [1, 2, 3], "y_data": [np.nan] * 3},
     ],
@@ -237,3 +239,19 @@ def test_new_values_of_the_old_rows_pair_with_the_data_that_stay(hold):
     assert found == pytest.approx({"y[a]": 15, "y[b]": 6, "y[c]": 27}, abs=1e-4)
     with pytest.raises(mee.ModelError, match="keep its old order"):
         fit.summary(data={"x": x}, coords={"row": x.index})
+
+
+def test_labelled_noise_directions_and_restrictions():
+    data, noise = {"x": pd.Series({"m": 1, "n": 2})}, pd.Series({"n": 0.0, "m": 5.0})
+    found = errors(mee.fit(decay()).predict(data, noise=noise, draws=20, random_seed=1))
+    assert (np.abs(found).max((0, 1)) > 1).tolist() == [True, False]
+
+    y = pd.Series(np.sin(np.arange(20.0)), [f"r{row}" for row in range(20)])
+    with pm.Model(coords={"side": ["l", "r"]}):
+        level = pm.Uniform("level", -5, 5, dims="side")
+        mee.Balance("y", level[np.arange(20) % 2], noise=2, observed=y)
+        fit = mee.fit()
+    along = fit.sensitivity().along
+    xr.testing.assert_allclose(along("y", y[::-1]), along("y", y.to_numpy()))
+    test = fit.entropy_ratio_test
+    assert test({"level": pd.Series({"r": 1, "l": 0})}) == test({"level": [0, 1]})

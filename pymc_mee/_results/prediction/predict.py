@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pymc_mee._distributions.noise import read_noise
 from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.noise_bounds import align_noise
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description
 from pymc_mee._model.new_data import with_data
@@ -20,6 +20,7 @@ from pymc_mee._numerics.laws import Exact, Law, join_laws
 from pymc_mee._results.export.datatree import Source, assemble, constant_data, draw_groups
 from pymc_mee._utils.arguments import select_names
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.user_data import as_columns
 
 
 def predict(
@@ -34,7 +35,7 @@ def predict(
     """Draw the observed variables and Deterministics at new data, `size` = (chains, draws)."""
     estimation = source.estimation
     fitted, scales = estimation.description, estimation.scales
-    data = _as_mapping("data", data)
+    data = as_columns(data, "data")
     wanted = select_names(var_names, [*fitted.observations, *fitted.deterministics])
     noise = _by_variable(noise, fitted)
     new = on_new_data(estimation, wanted, data, coords)
@@ -71,19 +72,8 @@ def on_new_data(
     kept = replace(
         fitted, observations={k: x for k, x in fitted.observations.items() if k in wanted}
     )
-    data, coords = _as_mapping("data", data), _as_mapping("coords", coords)
+    data, coords = as_columns(data, "data"), as_columns(coords, "coords")
     return with_data(kept, estimation.scales, data, coords)
-
-
-def _as_mapping(argument: str, value: Any) -> dict[str, Any]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping | pd.DataFrame):
-        raise ModelError(
-            f'`{argument}` must map names to values, as in {{"x": [1, 2]}}, but is of type '
-            f"{type(value).__name__}."
-        )
-    return {key.name if isinstance(key, Variable) else key: x for key, x in value.items()}
 
 
 def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
@@ -101,6 +91,8 @@ def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
 def _noise_law(name: str, noise: Any, new: Description, estimation: Estimation) -> Law:
     shape, size = new.rows.shapes[name], new.observations[name].values.size
     if not isinstance(noise, bool | np.bool_):
+        align = partial(new.axes.align, name=name, shape=shape, what="The noise bounds")
+        noise = align_noise(noise, align, "The noise")
         return read_noise(noise, shape, partial(new.axes.label, name, shape))
     if not noise:
         return Exact(np.zeros(size))

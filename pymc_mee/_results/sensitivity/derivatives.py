@@ -19,7 +19,7 @@ from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import as_floats, in_order
+from pymc_mee._utils.user_data import as_floats
 
 MAX_NUMBERS = 2**28  # in one derivative: 2 GiB
 _PREFIX = "wrt_"
@@ -135,7 +135,7 @@ class Sensitivity:
         if name not in self._inputs:
             raise ModelError(f"'{name}' is not an input here. Pass it to `Fit.sensitivity`.")
         shape, balances, _ = self._inputs[name]
-        given = in_order(direction, self._description.axes.dims.get(name))
+        given = self._description.axes.align(direction, name, shape, "The directions").values
         values = as_floats(given, "The direction")
         if values.shape not in ((), shape) or not np.isfinite(values).all():
             raise ModelError(f"The direction must be a finite number or array of shape {shape}.")

@@ -16,7 +16,7 @@ from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.matrices import dense
-from pymc_mee._utils.user_data import Labels, as_floats, check_aligned, in_order, labels_of
+from pymc_mee._utils.user_data import Labels, as_floats, labels_of
 
 type Restriction = Mapping[str, Any] | Callable[[dict[str, Variable]], Any]
 
@@ -116,8 +116,7 @@ def _gaps(description: Description, name: str, tensor: Variable, given: Any) -> 
     labels = labels_of(description.axes.dataset({name: np.zeros(shape)})[name])
     if isinstance(given, Mapping):
         given = _by_label(name, given, labels)
-    given = in_order(given, description.axes.dims.get(name))
-    check_aligned(labels_of(given), labels, f"The values of '{name}'", "its coords")
+    given = description.axes.align(given, name, shape, f"The values of '{name}'").values
     values = as_floats(given, f"The value of '{name}'")
     if values.shape not in ((), shape) or np.isinf(values).any():
         raise ModelError(
