@@ -1,13 +1,20 @@
 """`fit` and `sample`: from a PyMC model to its `Fit`, or straight to draws."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
+from typing import Any
 
 import pymc as pm
 import xarray as xr
+from pytensor.graph.basic import Variable
 
-from pymc_mee._fitting.solve_model import solve_model
+from pymc_mee._fitting.record import noise_weight
+from pymc_mee._fitting.solve_model import resume, solve_model
+from pymc_mee._model.description import Description
 from pymc_mee._model.read import read_model, resolve_model
-from pymc_mee._results.export.saved import read_start
+from pymc_mee._numerics.solver import solve
+from pymc_mee._results.export.saved import SavedFit, read_saved
 from pymc_mee._results.fit import Fit
 from pymc_mee._utils.arguments import (
     RandomSeed,
@@ -17,6 +24,7 @@ from pymc_mee._utils.arguments import (
     check_share,
     random_generator,
 )
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.monitor import TIME_LIMIT
 
 
@@ -25,6 +33,7 @@ def fit(
     *,
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
+    scales: str | Sequence[str] | None = None,
     entropy_weight: float = 0.5,
     time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
@@ -46,6 +55,9 @@ def fit(
     start : Fit or xarray.DataTree, optional
         An earlier fit of this model, or its draws. With the same data and `entropy_weight` it is
         rebuilt at once; otherwise it is only the starting point.
+    scales : str or sequence of str, optional
+        The names of the free variables to fix by empirical Bayes, in place of those that are found
+        to set only a spread. With ``[]``, all variables are tilted.
     entropy_weight : float, default 0.5
         Golan's γ: minimise (1 − γ)·KL(P) + γ·Σ KL(Q). A larger value follows the data more closely.
     time_limit : float, default 600
@@ -87,9 +99,16 @@ def fit(
     time_limit = check_positive("time_limit", time_limit)
     check_executor(executor)
     seed = int(random_generator(random_seed).integers(2**31))
-    description = read_model(resolve_model(model))
-    earlier = start._estimation if isinstance(start, Fit) else start
-    resumed = None if earlier is None else read_start(earlier, description)
+    model, names = resolve_model(model), _scale_names(scales)
+    description = read_model(model, names)
+    saved = (
+        None
+        if start is None
+        else read_saved(start._estimation if isinstance(start, Fit) else start)
+    )
+    if saved and saved.version == 1 and names is None:
+        description = _as_released(model, description, saved, entropy_weight, tol, time_limit)
+    resumed = saved.start(description) if saved else None
     estimation = solve_model(
         description,
         entropy_weight=entropy_weight,
@@ -103,6 +122,40 @@ def fit(
     return Fit(estimation)
 
 
+def _scale_names(scales: Any) -> list[str] | None:
+    if scales is None:
+        return None
+    is_list = isinstance(scales, Iterable) and not isinstance(scales, str | Mapping | Variable)
+    names: list[Any] = list(scales) if is_list else [scales]
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError(
+            f"`scales` must list the names of free variables, as in ['sigma'], not {scales!r}. To "
+            "fix a scale's value, write the number into the model."
+        )
+    return names
+
+
+def _as_released(
+    model: pm.Model,
+    description: Description,
+    saved: SavedFit,
+    entropy_weight: float,
+    tol: float | None,
+    time_limit: float,
+) -> Description:
+    """Class the variables as a fit of format version 1 did, if that brings the very fit back."""
+    if set(saved.scale_names) == set(description.scales):
+        return description
+    try:
+        released = read_model(model, saved.scale_names)
+        start = saved.start(released)
+    except ModelError:
+        return description
+    solver = partial(solve, tol=tol, seed=saved.seed, time_limit=time_limit)
+    is_same = start and resume(released, start, noise_weight(entropy_weight), solver)
+    return released if is_same else description
+
+
 def sample(
     draws: int = 1000,
     *,
@@ -110,6 +163,7 @@ def sample(
     model: pm.Model | None = None,
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
+    scales: str | Sequence[str] | None = None,
     entropy_weight: float = 0.5,
     time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
@@ -124,7 +178,7 @@ def sample(
         The number of draws in each chain.
     chains : int, default 4
         The number of chains. All draws are independent.
-    model, tol, start, entropy_weight, time_limit, progressbar, executor
+    model, tol, start, scales, entropy_weight, time_limit, progressbar, executor
         As for `fit`.
     random_seed : int, sequence of int, Generator or RandomState, optional
         Seeds both the fit and the draws.
@@ -149,6 +203,7 @@ def sample(
         model,
         tol=tol,
         start=start,
+        scales=scales,
         entropy_weight=entropy_weight,
         time_limit=time_limit,
         random_seed=random_seed,

@@ -1,5 +1,10 @@
-"""``noise="auto"``: the half-width that equals the largest leave-one-out residual."""
+"""``noise="auto"``: the half-width that equals the largest leave-one-out residual.
 
+That is a fixed point of w ↦ max |y − E[φ]|, each row predicted by the fit at half-width w without
+it. The largest one is bracketed from above, and narrowed by the method of false position.
+"""
+
+import logging
 from dataclasses import replace
 
 import numpy as np
@@ -9,9 +14,10 @@ from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.laws import Normal
 from pymc_mee._numerics.problem import Curve, Linear, Problem
 from pymc_mee._numerics.solver import Solution, integrate, solve
-from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError
+from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
 from pymc_mee._utils.typing import Array
 
+_logger = logging.getLogger("pymc_mee")
 _TOLERANCE = 2e-3  # relative, on the half-width
 _REFITS = 5  # rows left out exactly, of those that a linear approximation ranks highest
 _CYCLES = 5  # over several Balances
@@ -20,6 +26,11 @@ _ROUGH = 0.02  # the tolerance on that curve
 _NOISELESS = 1e-8  # a width below this share of the prior's misfit is no noise at all
 _SHARP = 1e-4  # the noise, as a share of that misfit, at which leverage shows what φ can absorb
 _ABSORBED = 0.99  # the leverage from which a row says nothing about its noise
+_OVERSHOOT = 1.05  # of a plain iteration, so that it lands just past the fixed point
+_LONGEST_FALL = 8  # of the width in one trial: solves are slow far from their start
+_INSET = 0.1  # of the bracket, which every trial must cut by at least this share
+_RETREATS = 3  # to a wider trial, where a solve ran out of budget and so showed nothing
+_FEWEST_SPARE, _SPARE_SHARE = 1.5, 0.2  # residual degrees of freedom that can show the noise
 
 
 def choose_half_widths(
@@ -34,7 +45,7 @@ def choose_half_widths(
     return search.scales
 
 
-def prior_misfit(description: Description, curve: Curve) -> Array:
+def _prior_misfit(description: Description, curve: Curve) -> Array:
     """Return how far each observation lies from the prior's mean curve; 0 where it is missing."""
     prior = integrate(curve, np.zeros(len(curve.baseline)), tol=_ROUGH, seed=0)
     return np.nan_to_num(np.abs(description.observed - prior.fitted))
@@ -57,7 +68,7 @@ class _Search:
         self.description, self.weight, self.solver = description, weight, solver
         self.scales = dict(scales)
         self.curve = description.curve(scales)
-        misfits = description.rows.split(prior_misfit(description, self.curve))
+        misfits = description.rows.split(_prior_misfit(description, self.curve))
         for name in description.automatic:
             if not misfits[name].any():
                 raise unknown_noise_error(name, "they show none")
@@ -73,7 +84,7 @@ class _Search:
             wide = _MARGIN * residual
             residual = self._largest_residual(name, wide)
         if np.isinf(residual):
-            raise unknown_noise_error(name, "no fit converges with one of its rows left out")
+            raise unknown_noise_error(name, "no fit exists with one of its rows left out")
 
         # Plain iteration can cycle, so it only proposes points inside a shrinking bracket.
         narrow, excess = 0.0, np.inf
@@ -82,19 +93,32 @@ class _Search:
             if wide < _NOISELESS * initial:
                 raise unknown_noise_error(name, "they show none")
             if narrow == 0:
-                trial = np.clip(wide - 1.05 * slack, wide / 8, wide / _MARGIN)
+                trial = np.clip(wide - _OVERSHOOT * slack, wide / _LONGEST_FALL, wide / _MARGIN)
             elif np.isinf(excess):
                 trial = (narrow + wide) / 2
             else:
-                share = np.clip(excess / (excess + slack), 0.1, 0.9)
+                share = np.clip(excess / (excess + slack), _INSET, 1 - _INSET)
                 trial = narrow + share * (wide - narrow)
-            gap = trial - self._largest_residual(name, trial)
+            trial, residual = self._tried(name, trial, wide)
+            _logger.debug("Half-width of '%s': %.6g leaves %.6g", name, trial, residual)
+            gap = trial - residual
             if gap >= 0:
                 wide, slack = trial, gap
             else:
                 narrow, excess = trial, -gap
         self.scales[name] = np.array(wide)
         return abs(wide / initial - 1)
+
+    def _tried(self, name: str, trial: float, wide: float) -> tuple[float, float]:
+        """Return a width from `trial` up to `wide` at which the solves end, and its residual."""
+        for _ in range(_RETREATS):
+            try:
+                return trial, self._largest_residual(name, trial)
+            except TimeLimitError:
+                raise
+            except ConvergenceError:
+                trial = (trial + wide) / 2
+        return trial, self._largest_residual(name, trial)
 
     def _largest_residual(self, name: str, half_width: float) -> float:
         """Return the largest leave-one-out residual, or infinity if the width is too narrow."""
@@ -105,7 +129,7 @@ class _Search:
             rows = self.informative[name]
             ranking = np.argsort(-np.abs(_approximate_residuals(self.solution)[rows]))
             return max(abs(self._left_out(problem, row)) for row in rows[ranking[:_REFITS]])
-        except (InfeasibleError, ConvergenceError):
+        except InfeasibleError:
             return np.inf
 
     def _left_out(self, problem: Problem, row: int) -> float:
@@ -133,7 +157,7 @@ class _Search:
             span = self.description.rows.slices[name]
             rows = span.start + np.flatnonzero(problem.weights[span])
             spare = np.sum(1 - leverage[rows])
-            if spare < max(1.5, 0.2 * len(rows)):
+            if spare < max(_FEWEST_SPARE, _SPARE_SHARE * len(rows)):
                 raise unknown_noise_error(
                     name,
                     f"the parameters can absorb {len(rows) - spare:.0f} of its {len(rows)} "

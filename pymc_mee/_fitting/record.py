@@ -27,6 +27,7 @@ class Estimation:
     tol: float | None
     seed: int  # of the solver and of any moments found by sampling
     time_limit: float
+    anchor: Array | None = None  # where the search for scales linearised the curve
 
     def resolve(self, problem: Problem, **options: Any) -> Solution:
         """Solve a variant of the problem under the same settings. `options` go to `solve`."""
@@ -38,9 +39,9 @@ class Estimation:
 class Start:
     """What an earlier fit of the same model hands on."""
 
-    scales: Scales  # empty if they were chosen from other observations or within other bounds
+    scales: Scales | None  # None if they were chosen from other observations or other priors
     multipliers: Array
-    state: dict[str, Array]
+    state: dict[str, Array] | None
     seed: int
 
 

@@ -11,10 +11,11 @@ from pymc_mee._fitting.half_width import choose_half_widths
 from pymc_mee._fitting.record import Estimation, Solver, Start, noise_weight
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.solver import Solution, solve
-from pymc_mee._utils.errors import ConvergenceError, InfeasibleError
+from pymc_mee._utils.errors import MEEError, TimeLimitError
 from pymc_mee._utils.monitor import Monitor
+from pymc_mee._utils.typing import Array
 
-_TYPICAL_SOLVES = 100  # in a search for scales
+_TYPICAL_SOLVES = 100  # in a search for scales or half-widths, for the progress bar
 _UNCHANGED = 1e-6  # the relative change in λ below which a start already solves the problem
 
 
@@ -43,26 +44,26 @@ def solve_model(
         time_limit=time_limit,
     )
     if start and (description.scales or description.automatic):
-        if solution := _resume(description, start, weight, solver):
+        if start.scales and (solution := resume(description, start, weight, solver)):
             return record(start.scales, solution)
         start = None
-    scales = _choose_scales(description, weight, solver, progressbar)
+    scales, anchor = _choose_scales(description, weight, solver, progressbar)
     problem = description.problem(scales, weight)
-    return record(scales, solver(problem, start=start.state if start else None))
+    return record(scales, solver(problem, start=start.state if start else None), anchor=anchor)
 
 
-def _resume(
+def resume(
     description: Description, start: Start, weight: float, solver: Solver
 ) -> Solution | None:
     """Return the solution at the start's scales, if nothing that they depend on has changed."""
-    wanted = {name: scale.shape for name, scale in description.scales.items()}
-    wanted |= dict.fromkeys(description.automatic, ())
-    if wanted != {name: value.shape for name, value in start.scales.items()}:
+    if start.scales is None:
         return None
     try:
         problem = description.problem(start.scales, weight)
         solution = solver(problem, start=start.state, diagnose=False)
-    except (InfeasibleError, ConvergenceError):
+    except TimeLimitError:
+        raise
+    except MEEError:  # a start that solved this problem would have done so again at once
         return None
     change = np.abs(solution.multipliers - start.multipliers).max()
     return solution if change <= _UNCHANGED * np.abs(start.multipliers).max() else None
@@ -70,7 +71,7 @@ def _resume(
 
 def _choose_scales(
     description: Description, weight: float, solver: Solver, progressbar: bool
-) -> Scales:
+) -> tuple[Scales, Array | None]:
     """Fix the scale variables, and then the half-widths, under one progress bar."""
     with Monitor(progressbar, _TYPICAL_SOLVES) as monitor:
 
@@ -78,7 +79,9 @@ def _choose_scales(
             monitor.finish_block()
             return solver(*arguments, progressbar=False, **options)
 
-        scales = maximize_evidence(description, monitored) if description.scales else {}
+        scales, anchor = (
+            maximize_evidence(description, monitored) if description.scales else ({}, None)
+        )
         if description.automatic:
             scales = choose_half_widths(description, scales, weight, monitored)
-    return scales
+    return scales, anchor

@@ -50,7 +50,7 @@ class Description:
     axes: Axes
     latents: Mapping[str, Latent]
     scales: Mapping[str, Scale]
-    spreads: Mapping[Variable, Variable]  # a latent's variable -> the spread that multiplies it
+    spreads: Mapping[Variable, Variable]  # a latent's variable -> a tensor that sets its spread
     free: Mapping[str, Variable]  # the user's free variables, scales included
     observations: Mapping[str, Observation]
     deterministics: Mapping[str, Variable]
@@ -85,6 +85,13 @@ class Description:
     def automatic(self) -> list[str]:
         """The observed variables with ``noise="auto"``."""
         return [name for name, x in self.observations.items() if x.noise is None]
+
+    @cached_property
+    def random_effects(self) -> Array:
+        """Whether a scale sets the spread of each entry of θ."""
+        scales = {scale.rv for scale in self.scales.values()}
+        stretched = {z for z, x in self.spreads.items() if not scales.isdisjoint(sources([x]))}
+        return self.parameters.join({k: x.rv in stretched for k, x in self.latents.items()}) > 0
 
     def givens(self, scales: Scales) -> Givens:
         """Return the values that, with θ, determine every tensor."""
@@ -176,7 +183,8 @@ class Description:
 def _noise_error(name: str, parameters: str) -> ModelError:
     return ModelError(
         f"The noise of '{name}' depends on the parameter {parameters}, but must be known before "
-        "the parameters are. Write relative errors from the data: noise=0.05 * abs(observed)."
+        "the parameters are. Write relative errors from the data: noise=0.05 * abs(observed). If "
+        "the variable only sets a spread and you gave `scales`, add it to them."
     )
 
 

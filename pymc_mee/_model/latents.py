@@ -68,6 +68,15 @@ def dependence_error(name: str, parents: str) -> ModelError:
     )
 
 
+def has_scale_about_zero(rv: Variable, givens: Givens) -> bool:
+    """Whether a multiple of `rv` is of the same family, with only its scale changed."""
+    for family, location, _ in _LOCATION_SCALE:
+        if isinstance(rv.owner.op, family):
+            parameters = rv.owner.op.dist_params(rv.owner)
+            return location is None or not evaluate([parameters[location]], givens)[0].any()
+    return False
+
+
 class Separation:
     """A snapshot in which every free variable is a function of independent latents.
 

@@ -1,7 +1,7 @@
 """Reading a PyMC model, and refusing what has no maximum entropy estimate."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Collection, Container
 from functools import partial
 from typing import Any
 
@@ -40,8 +40,11 @@ def resolve_model(model: Any) -> Model:
     return model
 
 
-def read_model(model: Model) -> Description:
-    """Describe a model as it stands, without changing or compiling it."""
+def read_model(model: Model, scale_names: Collection[str] | None = None) -> Description:
+    """Describe a model as it stands, without changing or compiling it.
+
+    `scale_names` replace the scales that would be found.
+    """
     _check_structure(model)
     source = take_snapshot(model)
     separation = Separation(source)
@@ -62,7 +65,7 @@ def read_model(model: Model) -> Description:
     for name, tensor in (means | snapshot.deterministics).items():
         _check_named(name, tensor, separation)
 
-    scales, spreads = find_scales(separation, list(means.values()))
+    scales, spreads = find_scales(separation, list(means.values()), scale_names)
     position = {name: at for at, name in enumerate(snapshot.free)}
     scales = dict(sorted(scales.items(), key=lambda item: position[item[0]]))
     tilted = [x for x in separation.latents.values() if x.owner not in scales]

@@ -1,45 +1,25 @@
 """Telling the free variables that only set a spread from the parameters of φ."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
-from pytensor.compile.ops import DeepCopyOp, ViewOp
-from pytensor.graph.basic import Apply, Constant, Variable
-from pytensor.graph.traversal import toposort, walk
-from pytensor.tensor.basic import Alloc, Join, MakeVector
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.extra_ops import CumOp
-from pytensor.tensor.linalg import Cholesky
-from pytensor.tensor.math import Dot, Sum
-from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from pytensor.graph.basic import Variable
 
-from pymc_mee._graphs.tracing import evaluate
-from pymc_mee._graphs.traversal import core_op, is_elementwise, sources
+from pymc_mee._distributions.entry_maps import freeze
+from pymc_mee._graphs.tracing import evaluate, trace
+from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.latents import Latent, Separation
+from pymc_mee._model.stretches import StretchTest
 from pymc_mee._model.support import support
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
-
-_VIEWS = (
-    ViewOp,
-    DeepCopyOp,
-    DimShuffle,
-    Reshape,
-    SpecifyShape,
-    Subtensor,
-    AdvancedSubtensor,
-    Alloc,
-)
-_LINEAR = (*_VIEWS, CumOp, Sum, Dot, Join, MakeVector)
-_SYMMETRIC = ((pm.Normal, 0), (pm.Laplace, 0), (pm.Cauchy, 0), (pm.StudentT, 1), (pm.MvNormal, 0))
-_OFFSETS = tuple(family for family, _ in _SYMMETRIC)
 
 
 @dataclass(frozen=True)
@@ -51,47 +31,87 @@ class Scale:
     lower: Array
     upper: Array
     initial: Array
+    prior: Variable | None  # `rv` with constant parameters; None for one flat in the logarithm
+
+    @cached_property
+    def log_prior(self) -> Callable[[Array], Array]:
+        """The map from flat values ``(N, size)`` to their log densities ``(N,)``."""
+        if self.prior is None:
+            return lambda values: -np.log(values).sum(axis=1)
+        value = pt.tensor(dtype="float64", shape=self.shape)
+        density = pm.logp(self.prior, value, warn_rvs=False).sum()
+        traced = trace([density], [value], shapes=[self.shape])
+        return lambda values: traced(values)[:, 0]
 
 
 def find_scales(
-    separation: Separation, means: list[Variable]
+    separation: Separation, means: list[Variable], names: Collection[str] | None = None
 ) -> tuple[dict[str, Scale], dict[Variable, Variable]]:
-    """Return the scales by name, and the spread that multiplies each latent that has one.
+    """Return the scales by name, and a tensor that sets the spread of each latent that has one.
 
-    A scale reaches the likelihood, but reaches φ at most as the spread of a latent.
+    A scale reaches the likelihood, but reaches φ at most as the spread of latents. The variables
+    `names`, if given, are the scales whatever they do.
     """
-    latents, spreads = separation.latents, separation.spreads
-    has_offsets = any(isinstance(rv.owner.op, _OFFSETS) for rv in latents)
-    products = {
-        (node, spread): latent
-        for node in (toposort(means, latents) if has_offsets else ())
-        for spread, latent in _hand_written_spreads(node, separation)
-    }
+    latents, free = separation.latents, separation.snapshot.free
+    reached = sources(separation.snapshot.observed.values())
+    in_curve = sources(means, {*latents, *separation.spreads})
+    declared = {rv: spread for spread, rv in separation.spreads.items()}
+    test = StretchTest(means, latents, separation.stand_ins)
+    _check_names(names or (), separation, reached)
 
-    def parents(variable: Variable) -> list[Variable]:
-        node = variable.owner
-        if node is None or variable in latents or variable in spreads:
-            return []
-        used = sources([variable], node.inputs)
-        return [x for x in node.inputs if x in used and (node, x) not in products]
+    scales, spreads = {}, dict(declared)
+    for rv, latent in latents.items():
+        if rv not in reached or (names is not None and latent.owner not in names):
+            continue
+        if rv in in_curve:
+            stretched = test.stretched_by(rv) if free[latent.owner] is rv else []
+        else:
+            stretched = [z for z, spread in declared.items() if rv in sources([spread], latents)]
+        is_parameter = (
+            _is_mere_factor(rv, stretched, separation, means) if stretched else rv in in_curve
+        )
+        if names is None and is_parameter:
+            continue
+        scales[latent.owner] = _read_scale(latent, separation, is_named=names is not None)
+        for z in stretched if rv in in_curve else ():
+            spreads[z] = spreads[z].sum() + rv.sum() if z in spreads else rv
+    return scales, spreads
 
-    parameters = set(walk(means, parents))
-    likelihoods = sources(separation.snapshot.observed.values())
-    scales = {
-        latent.owner: _read_scale(latent, separation)
-        for rv, latent in latents.items()
-        if rv in likelihoods and rv not in parameters
-    }
-    by_latent = {rv: spread for spread, rv in spreads.items()}
-    return scales, by_latent | {rv: spread for (_, spread), rv in products.items()}
+
+def _is_mere_factor(
+    rv: Variable, stretched: list[Variable], separation: Separation, means: list[Variable]
+) -> bool:
+    """Whether `rv` is bounded and only multiplies one number, which shows no spread."""
+    if sum(math.prod(separation.latents[z].shape) for z in stretched) > 1:
+        return False
+    ends = support(rv, separation.stand_ins)
+    in_a_law = sources([*stretched, *separation.snapshot.observed.values()], means)
+    return ends is not None and all(np.isfinite(end).all() for end in ends) and rv not in in_a_law
 
 
-def _read_scale(latent: Latent, separation: Separation) -> Scale:
+def _check_names(names: Collection[str], separation: Separation, reached: set[Variable]) -> None:
+    free = separation.snapshot.free
+    for name in names:
+        if name not in free:
+            raise ModelError(
+                f"`scales` names {name!r}, which is not a free variable of the model. Choose among "
+                f"{', '.join(map(repr, free))}; for a Deterministic, name what it is computed from."
+            )
+        if not any(x.owner == name and rv in reached for rv, x in separation.latents.items()):
+            raise ModelError(
+                f"`scales` names '{name}', which no observation depends on, so the data cannot "
+                "set it. Leave it out."
+            )
+
+
+def _read_scale(latent: Latent, separation: Separation, is_named: bool) -> Scale:
     name, rv = latent.owner, latent.rv
-    ends = support(rv, separation.stand_ins) if separation.snapshot.free[name] is rv else None
+    is_independent = separation.snapshot.free[name] is rv and rv not in separation.spreads.values()
+    ends = support(rv, separation.stand_ins) if is_independent else None
     if ends is None:
+        cause = "is named in `scales`" if is_named else "only sets a spread"
         raise ModelError(
-            f"'{name}' only sets a spread, so it is chosen from the data within its prior's range, "
+            f"'{name}' {cause}, so it is chosen from the data within its prior's range, "
             "which must be an interval that depends on no other variable. Give it such a prior, "
             "for example pm.HalfNormal, or replace it by a number."
         )
@@ -105,83 +125,5 @@ def _read_scale(latent: Latent, separation: Separation) -> Scale:
     initial = np.select(
         [initial <= lower, initial >= upper], [lower + inset, upper - inset], initial
     )
-    return Scale(rv, latent.shape, lower, upper, initial)
-
-
-def _hand_written_spreads(
-    node: Apply, separation: Separation
-) -> Iterator[tuple[Variable, Variable]]:
-    """Yield (spread, latent) where `node` is the product in a non-centred prior, offset · scale."""
-    is_dot = isinstance(core_op(node), Dot)
-    if not is_dot and not is_elementwise(node, ps.Mul):
-        return
-    latents = separation.latents
-    for spread in node.inputs:
-        others = [x for x in node.inputs if x is not spread]
-        offset = next(filter(None, (_offset(x, latents) for x in others)), None)
-        if offset is None:
-            continue
-        found = [latents[rv] for rv in sources([spread], latents) if rv in latents]
-        if not found or not _is_centred(offset.rv, separation):
-            continue
-        if is_dot:
-            root = _unviewed(spread).owner
-            is_spread = root is not None and isinstance(core_op(root), Cholesky)
-        else:
-            is_fewer = all(math.prod(x.shape) < math.prod(offset.shape) for x in found)
-            is_spread = is_fewer and _is_positive(spread, separation)
-        if is_spread:
-            yield spread, offset.rv
-
-
-def _offset(variable: Variable, latents: Mapping[Variable, Latent]) -> Latent | None:
-    """Return the largest latent of a symmetric family that `variable` is proportional to."""
-
-    def parents(variable: Variable) -> list[Variable]:
-        node = variable.owner
-        if node is None or variable in latents:
-            return []
-        return (
-            node.inputs
-            if isinstance(core_op(node), _LINEAR) or is_elementwise(node, ps.Mul | ps.Sub)
-            else []
-        )
-
-    found = [
-        latents[x]
-        for x in walk([variable], parents)
-        if x in latents and isinstance(x.owner.op, _OFFSETS)
-    ]
-    return max(found, key=lambda latent: math.prod(latent.shape), default=None)
-
-
-def _is_centred(rv: Variable, separation: Separation) -> bool:
-    position = next(at for family, at in _SYMMETRIC if isinstance(rv.owner.op, family))
-    location = rv.owner.op.dist_params(rv.owner)[position]
-    return not np.any(evaluate([location], separation.stand_ins)[0])
-
-
-def _is_positive(variable: Variable, separation: Separation) -> bool:
-    """Whether `variable` is built from positive variables and numbers alone, with no data."""
-    variable = _unviewed(variable)
-    if variable in separation.latents:
-        ends = support(variable, separation.stand_ins)
-        return ends is not None and bool(np.all(ends[0] >= 0))
-    node = variable.owner
-    if node is None:
-        return isinstance(variable, Constant) and variable.data.size == 1 and variable.data > 0
-    if is_elementwise(node, ps.Exp | ps.Softplus):
-        return _unviewed(node.inputs[0]) in separation.latents
-    if is_elementwise(node, ps.Pow):
-        return _unviewed(node.inputs[1]).owner is None and _is_positive(node.inputs[0], separation)
-    return is_elementwise(node, ps.Mul | ps.TrueDiv | ps.Sqrt | ps.Reciprocal) and all(
-        _is_positive(x, separation) for x in node.inputs
-    )
-
-
-def _unviewed(variable: Variable) -> Variable:
-    while (node := variable.owner) and (
-        isinstance(node.op, _VIEWS) or is_elementwise(node, ps.Identity | ps.Cast)
-    ):
-        variable = node.inputs[0]
-    return variable
+    prior = freeze(rv, lambda tensors: evaluate(tensors, separation.stand_ins))
+    return Scale(rv, latent.shape, lower, upper, initial, prior)

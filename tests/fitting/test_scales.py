@@ -13,7 +13,7 @@ from scipy import stats
 from scipy.optimize import minimize
 
 import pymc_mee as mee
-from pymc_mee._fitting.rescaling import curve_by_scales
+from pymc_mee._fitting.rescaling import Rescaling
 from pymc_mee._model.read import read_model
 from pymc_mee._numerics.solver import integrate
 
@@ -25,13 +25,19 @@ Y = 1 + 2 * X + 1.5 * RNG.normal(size=8)[GROUP] + 0.4 * RNG.normal(size=48)
 LINE = 25 * (1 + np.outer(X, X))  # the covariance from Normal(0, 5) priors on a line
 
 
-def marginal_maximum(covariance, count, y=Y):
-    """Maximise the exact marginal likelihood of a linear Gaussian model."""
+HALF_NORMAL = stats.halfnorm().logpdf
+
+
+def marginal_maximum(covariance, priors, y=Y):
+    """Maximise a linear Gaussian model's evidence times the density of its log spreads."""
 
     def loss(logs):
-        return -stats.multivariate_normal.logpdf(y, cov=covariance(*np.exp(logs)))
+        spreads = np.exp(logs)
+        prior = sum(logpdf(x) for logpdf, x in zip(priors, spreads, strict=True)) + logs.sum()
+        return -stats.multivariate_normal.logpdf(y, cov=covariance(*spreads)) - prior
 
-    return np.exp(minimize(loss, np.zeros(count), jac="3-point", tol=1e-7).x)
+    bounds = [(-3, 4.5)] * len(priors)
+    return np.exp(minimize(loss, np.zeros(len(priors)), jac="3-point", bounds=bounds, tol=1e-13).x)
 
 
 def line():
@@ -39,24 +45,29 @@ def line():
 
 
 @pytest.mark.parametrize(
-    "sigma",
+    ("sigma", "prior"),
     [
-        lambda: pm.HalfNormal("s", 1),
-        lambda: pm.HalfCauchy("s", 1e5),
-        lambda: pm.Exponential("s", 1e6),
-        lambda: pm.Uniform("s", 0, 50),
-        lambda: pm.HalfFlat("s"),
-        lambda: pm.Normal("s"),
-        lambda: pm.Truncated("s", pm.Cauchy.dist(0, 1), lower=0),
-        lambda: pt.exp(pm.Normal("s")),
-        lambda: pm.Gamma("s", 2, 1) ** -0.5,
+        (lambda: pm.HalfNormal("s", 1), HALF_NORMAL),
+        (lambda: pm.HalfCauchy("s", 1e5), stats.halfcauchy(0, 1e5).logpdf),
+        (lambda: pm.Exponential("s", 1e3), lambda s: -1e3 * s),
+        (lambda: pm.Uniform("s", 0, 50), lambda s: 0),
+        (lambda: pm.HalfFlat("s"), lambda s: 0),
+        (lambda: pm.Normal("s"), HALF_NORMAL),
+        (lambda: pm.Truncated("s", pm.Cauchy.dist(0, 1), lower=0), stats.halfcauchy.logpdf),
+        (lambda: pt.exp(pm.Normal("s")), stats.lognorm(1).logpdf),
+        (lambda: pm.Gamma("s", 2, 1) ** -0.5, lambda s: -5 * np.log(s) - s**-2),
+        (lambda: 0.5 + pm.Exponential("s", 10), lambda s: -10 * s),
+        (
+            lambda: pt.softplus(pm.Normal("s", 0, 0.3)),
+            lambda s: stats.norm.logpdf(np.log(np.expm1(s)), 0, 0.3) - np.log(-np.expm1(-s)),
+        ),
     ],
 )
-def test_noise_scale_maximises_the_marginal_likelihood(sigma):
+def test_noise_scale_maximises_evidence_times_prior(sigma, prior):
     with pm.Model():
         pm.Normal("y", line(), pm.Deterministic("sigma", sigma()), observed=Y)
         fit = mee.fit()
-    [expected] = marginal_maximum(lambda s: LINE + s**2 * np.eye(48), 1)
+    [expected] = marginal_maximum(lambda s: LINE + s**2 * np.eye(48), [prior])
     tree = fit.sample(3)
     assert_allclose(tree["posterior"]["sigma"], expected, rtol=1e-4)
     assert fit.mean["s"] == fit.scales["s"] == tree["mee"]["scale:s"]
@@ -77,7 +88,9 @@ def test_vector_of_noise_scales():
         sigma = pm.HalfNormal("sigma", dims="lab")
         mee.Balance("y", line(), noise=pm.Normal.dist(0, sigma[half]), observed=y)
         found = mee.fit().scales["sigma"]
-    expected = marginal_maximum(lambda *s: LINE + np.diag(np.array(s)[half] ** 2), 2, y)
+    expected = marginal_maximum(
+        lambda *s: LINE + np.diag(np.array(s)[half] ** 2), [HALF_NORMAL] * 2, y
+    )
     assert_allclose(found.sel(lab=["u", "v"]), expected, rtol=1e-4)
 
 
@@ -98,13 +111,15 @@ def test_vector_of_noise_scales():
     ],
     ids=["centred", "offset", "design", "multivariate", "zero-sum", "walk"],
 )
-def test_hierarchical_scale_maximises_the_marginal_likelihood(effects, correlation):
+def test_hierarchical_scale_maximises_evidence_times_prior(effects, correlation):
     with pm.Model():
         mu = line() + effects(pm.HalfNormal("tau"))
         pm.Normal("y", mu, pm.HalfNormal("sigma"), observed=Y)
         fit = mee.fit()
     shared = DUMMIES @ correlation @ DUMMIES.T
-    expected = marginal_maximum(lambda tau, s: LINE + tau**2 * shared + s**2 * np.eye(48), 2)
+    expected = marginal_maximum(
+        lambda tau, s: LINE + tau**2 * shared + s**2 * np.eye(48), [HALF_NORMAL] * 2
+    )
     assert_allclose(fit.scales[["tau", "sigma"]].to_dataarray(), expected, rtol=1e-3)
 
 
@@ -117,14 +132,10 @@ def test_eight_schools(stretch):
         pm.Normal("y", theta, sigma, observed=y)
         fit = mee.fit()
     tau = float(fit.scales["tau"])
-    if stretch == 1:
-        assert tau == 0
-    else:
-        profile = [
-            stats.multivariate_normal.logpdf(y, cov=25 + np.diag(sigma**2 + t**2))
-            for t in tau * np.array([0.999, 1, 1.001])
-        ]
-        assert np.argmax(profile) == 1
+    expected = marginal_maximum(
+        lambda t: 25 + np.diag(sigma**2 + t**2), [stats.halfcauchy(0, 5).logpdf], y
+    )
+    assert_allclose(tau, expected, rtol=1e-4)
     prior = 25 + tau**2 * np.eye(8)
     assert_allclose(fit.mean["theta"], prior @ np.linalg.solve(prior + np.diag(sigma**2), y))
     assert_allclose(fit.sd["theta"], np.sqrt(np.diag(prior)))
@@ -136,11 +147,11 @@ def test_stretched_curve_equals_the_traced_one():
         tau = pm.HalfNormal("tau")
         level, height = pm.HalfNormal("level", tau), pm.Exponential("height", scale=tau)
         rate = pm.Uniform("rate", -tau, tau)
-        mee.Balance("y", level + height * pt.tanh(rate * X), noise=1, observed=Y)
-    description, other = read_model(model), {"tau": np.array(3.0)}
-    at = curve_by_scales(description, {"tau": np.array(1.0)}, {"tau": np.array(0.7)})
-    assert at != description.curve
-    stretched, traced = (integrate(c, X / 500) for c in (at(other), description.curve(other)))
+        mee.Balance("y", level + height * X + pt.tanh(rate * X), noise=1, observed=Y)
+    rescaling, other = Rescaling(description := read_model(model)), np.array([3.0])
+    assert rescaling.only_stretches
+    curves = rescaling.curve(np.log(other)), description.curve({"tau": other[0]})
+    stretched, traced = (integrate(curve, X / 500) for curve in curves)
     assert_allclose(stretched.fitted, traced.fitted)
 
 
@@ -164,7 +175,10 @@ def test_bambi_model():
     fixed = level**2 + slope**2 * np.outer(X - X.mean(), X - X.mean())
     expected = marginal_maximum(
         lambda tau, s: fixed + tau**2 * DUMMIES @ DUMMIES.T + s**2 * np.eye(48),
-        2,
+        [
+            stats.halfnorm(0, terms["1|g"].prior.args["sigma"].args["sigma"]).logpdf,
+            stats.t(4, 0, Y.std()).logpdf,
+        ],
         Y - terms["Intercept"].prior.args["mu"],
     )
     assert_allclose(fit.scales[["1|g_sigma", "sigma"]].to_dataarray(), expected, rtol=1e-3)
@@ -192,12 +206,12 @@ def test_dims_model_equals_its_plain_twin():
     assert tree["constant_data"]["design"].dims == ("row", "term")
 
 
-@pytest.mark.parametrize("change", [{"y": 2 * Y}, {"upper": 1.0}, {"width": 0.1}])
+@pytest.mark.parametrize("change", [{"y": 2 * Y}, {"upper": 1.0}, {"width": 0.1}, {"sd": 0.3}])
 def test_start_from_a_changed_problem_does_not_fix_the_scale(change):
-    def model(y=Y, upper=50.0, width=5.0):
+    def model(y=Y, upper=50.0, width=5.0, sd=3.0):
         with pm.Model() as model:
             mu = pm.Normal("b", 0, width) * X
-            pm.Normal("y", mu, pm.Uniform("sigma", 0, upper), observed=y)
+            pm.Normal("y", mu, pm.TruncatedNormal("sigma", 0, sd, lower=0, upper=upper), observed=y)
         return model
 
     warm = mee.fit(model(), start=mee.fit(model(**change)))
@@ -212,7 +226,7 @@ def test_latent_gaussian_process_equals_the_marginal_one():
         pm.Normal("y", pm.gp.Latent(cov_func=kernel).prior("f", x), 0.2, observed=y)
         fit = mee.fit()
     unit = np.exp(-((x - x.T) ** 2) / (2 * 0.8**2))
-    expected = marginal_maximum(lambda h: h**2 * unit + 0.04 * np.eye(20), 1, y)
+    expected = marginal_maximum(lambda h: h**2 * unit + 0.04 * np.eye(20), [HALF_NORMAL], y)
     assert_allclose(fit.scales["height"], expected, rtol=1e-3)
 
 
@@ -220,10 +234,10 @@ def test_automatic_width_beside_a_hierarchical_scale():
     rng = np.random.default_rng(8)
     x, beta = rng.normal(size=(200, 10)), rng.normal(size=10)
     with pm.Model():
-        mu = pt.dot(x, pm.Normal("beta", 0, pm.HalfNormal("tau"), shape=10))
+        mu = pt.dot(x, pm.Normal("beta", 0, pt.exp(pm.Flat("log_tau")), shape=10))
         mee.Balance("y", mu, noise="auto", observed=x @ beta + rng.uniform(-0.2, 0.2, 200))
         scales = mee.fit().scales
-    assert_allclose(scales["tau"], np.sqrt(np.mean(beta**2)), rtol=0.02)
+    assert_allclose(np.exp(scales["log_tau"]), np.sqrt(np.mean(beta**2)), rtol=0.02)
     assert_allclose(scales["y"], 0.2, rtol=0.25)
 
 
@@ -310,7 +324,7 @@ def test_scales_that_only_add_up_are_refused():
 
 
 @settings(max_examples=8, derandomize=True, deadline=None, database=None)
-@given(seed=st.integers(0, 1000), power=st.integers(-9, 9), automatic=st.booleans())
+@given(seed=st.integers(0, 1000), power=st.integers(-15, 15), automatic=st.booleans())
 def test_scales_follow_the_units_and_ignore_the_order_of_rows(seed, power, automatic):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(25, 2))
@@ -318,7 +332,7 @@ def test_scales_follow_the_units_and_ignore_the_order_of_rows(seed, power, autom
 
     def scale(unit, order):
         with pm.Model():
-            noise = "auto" if automatic else pm.Normal.dist(0, pm.HalfNormal("sigma"))
+            noise = "auto" if automatic else pm.Normal.dist(0, pm.HalfNormal("sigma", unit))
             mu = pt.dot(unit * x[order], pm.Uniform("beta", -5, 5, shape=2))
             mee.Balance("y", mu, noise=noise, observed=unit * y[order])
             return mee.fit().scales.to_dataarray().item() / unit

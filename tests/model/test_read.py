@@ -243,7 +243,7 @@ def test_dependent_prior_keeps_its_law(child, mean, variance):
 def test_product_of_two_parameters_has_no_scale():
     with pm.Model() as model:
         decay = pt.exp(-pm.Uniform("rate", 0, 1) * X)
-        balance(pm.Normal("z", shape=4) * decay + pm.Normal("a") * pm.HalfNormal("k"))
+        balance(pm.Normal("z") * decay + pm.Normal("a") * pm.Uniform("k", 0, 2))
     assert not read_model(model).scales
 
 

@@ -63,7 +63,7 @@ def test_groups(fit):
     assert_allclose(draws["mu"], draws["a"] * np.exp(-draws["b"] * tree["constant_data"]["x"]))
     assert abs(tree["posterior_predictive"]["y"] - draws["mu"]).max() <= 0.3
     xr.testing.assert_equal(tree["mee"]["y"], fit.multipliers["y"])
-    assert tree["mee"].attrs["format_version"] == 1
+    assert tree["mee"].attrs["format_version"] == 2
 
 
 def test_deterministics_keep_their_type_and_see_the_observations():
@@ -122,8 +122,8 @@ def test_start_from_another_model_or_format_is_refused(fit):
     with pytest.raises(mee.ModelError, match=r"another model.*'c'\(2,\)"):
         mee.fit(other, start=fit)
     saved = fit.sample(1)
-    saved["mee"].attrs["format_version"] = 2
-    with pytest.raises(mee.ModelError, match="format version 2"):
+    saved["mee"].attrs["format_version"] = 3
+    with pytest.raises(mee.ModelError, match="format version 3"):
         mee.fit(decay(), start=saved)
     with pytest.raises(mee.ModelError, match="`mee` group"):
         mee.fit(decay(), start=saved.drop_nodes("mee"))

@@ -2,17 +2,19 @@
 
 import hashlib
 import json
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from pymc_mee._fitting.record import Estimation, Start
-from pymc_mee._model.description import Description
+from pymc_mee._model.description import Description, Scales
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SAME_PRIOR = 1e-9  # relative: log densities differ by rounding from one machine to another
 _SCALE, _STATE = "scale:", "state:"
 
 
@@ -29,7 +31,8 @@ def mee_group(estimation: Estimation) -> xr.Dataset:
         format_version=FORMAT_VERSION,
         parameters=json.dumps(_parameters(description)),
         observed=json.dumps(list(description.observations)),
-        checksum=_checksum(description),
+        checksum=_checksum(description, estimation.scales),
+        scale_priors=json.dumps(_scale_priors(description, estimation.scales).tolist()),
         seed=estimation.seed,
         entropy_weight=estimation.entropy_weight,
         entropy=solution.entropy,
@@ -47,26 +50,104 @@ def scales_dataset(estimation: Estimation) -> xr.Dataset:
     return estimation.description.axes.dataset(values)
 
 
-def read_start(start: Any, description: Description) -> Start | None:
-    """Check an Estimation or a saved result against a model. Other rows make it of no use."""
-    group = mee_group(start) if isinstance(start, Estimation) else _find_group(start)
-    was = json.loads(group.attrs["parameters"]), json.loads(group.attrs["observed"])
-    now = _parameters(description), list(description.observations)
-    if was != now:
-        raise ModelError(
-            f"`start` is the fit of another model: it has {_listing(*was)}, where this one has "
-            f"{_listing(*now)}. Leave `start` out."
+class SavedFit(NamedTuple):
+    """The checked contents of a `mee` group."""
+
+    version: int
+    parameters: list[Any]
+    observed: list[str]
+    checksum: str
+    scale_priors: Array
+    seed: int
+    arrays: dict[str, Array]
+
+    @property
+    def scale_names(self) -> list[str]:
+        """The variables that were fixed as scales."""
+        return [name for name in self._under(_SCALE) if name not in self.observed]
+
+    def start(self, description: Description) -> Start | None:
+        """Return what the fit hands on to this model. With other rows or scales, nothing."""
+        now = _parameters(description)
+        if self.observed != list(description.observations) or not self._has_variables(description):
+            raise ModelError(
+                f"`start` is the fit of another model: it has "
+                f"{_listing(self.parameters, self.observed)}, where this one has "
+                f"{_listing(now, list(description.observations))}. Leave `start` out."
+            )
+        shapes = {name: self.arrays[name].shape for name in self.observed if name in self.arrays}
+        if self.parameters != now or shapes != description.rows.shapes:
+            return None
+        scales = self._under(_SCALE) if self._sets_scales(description) else None
+        return Start(
+            scales, description.rows.join(self.arrays), self._under(_STATE) or None, self.seed
         )
-    if any(group[name].shape != shape for name, shape in description.rows.shapes.items()):
-        return None
 
-    def under(prefix: str) -> dict[str, Array]:
-        names = (name for name in map(str, group.data_vars) if name.startswith(prefix))
-        return {name.removeprefix(prefix): group[name].to_numpy() for name in names}
+    def _under(self, prefix: str) -> dict[str, Array]:
+        return {k.removeprefix(prefix): x for k, x in self.arrays.items() if k.startswith(prefix)}
 
-    multipliers = description.rows.join(group)
-    scales = under(_SCALE) if group.attrs["checksum"] == _checksum(description) else {}
-    return Start(scales, multipliers, under(_STATE), int(group.attrs["seed"]))
+    def _has_variables(self, description: Description) -> bool:
+        """Whether the parameters are the model's, but for any that either takes as scales."""
+        either = {*self.scale_names, *description.scales}
+        was, now = (
+            [x for x in own if x[0] not in either]
+            for own in (self.parameters, _parameters(description))
+        )
+        return was == now
+
+    def _sets_scales(self, description: Description) -> bool:
+        """Whether the scales are whole and unedited, and came from these data and priors."""
+        scales = self._under(_SCALE)
+        wanted = {name: scale.shape for name, scale in description.scales.items()}
+        wanted |= dict.fromkeys(description.automatic, ())
+        if wanted != {name: x.shape for name, x in scales.items() if np.isfinite(x).all()}:
+            return False
+        if self.version == 1:  # whose scales took only a range from their priors
+            ranges = ((x.lower, scales[name], x.upper) for name, x in description.scales.items())
+            is_within = all(np.all((low <= value) & (value <= high)) for low, value, high in ranges)
+            return is_within and self.checksum == _checksum(description, {})
+        priors = _scale_priors(description, scales)
+        return (
+            self.checksum == _checksum(description, scales)
+            and priors.shape == self.scale_priors.shape
+            and np.allclose(priors, self.scale_priors, _SAME_PRIOR, _SAME_PRIOR, equal_nan=True)
+        )
+
+
+def read_saved(start: Any) -> SavedFit:
+    """Read an Estimation, or a result that holds a `mee` group."""
+    group = mee_group(start) if isinstance(start, Estimation) else _find_group(start)
+    attrs = group.attrs
+    try:
+        version, seed = attrs["format_version"], attrs["seed"]
+        if not all(isinstance(x, Integral) for x in (version, seed)) or version < 1 or seed < 0:
+            raise ValueError("its `format_version` or `seed` is not a natural number")
+        if version <= FORMAT_VERSION:
+            return SavedFit(
+                int(version),
+                [[str(name), list(shape)] for name, shape in json.loads(attrs["parameters"])],
+                list(map(str, json.loads(attrs["observed"]))),
+                str(attrs["checksum"]),
+                np.array(json.loads(attrs["scale_priors"]) if version > 1 else [], float),
+                int(seed),
+                {str(name): _numbers(x) for name, x in group.data_vars.items()},
+            )
+    except (KeyError, TypeError, ValueError) as error:
+        fault = f"it lacks the attribute {error}" if isinstance(error, KeyError) else error
+        raise ModelError(
+            f"The `mee` group of `start` is damaged: {fault}. Use it as `sample` wrote it, or "
+            "leave `start` out."
+        ) from None
+    raise ModelError(
+        f"`start` was saved in format version {version}, and this release reads up to "
+        f"{FORMAT_VERSION}. Upgrade pymc-mee, or leave `start` out."
+    )
+
+
+def _numbers(variable: xr.DataArray) -> Array:
+    if variable.dtype.kind not in "biuf":
+        raise ValueError(f"'{variable.name}' does not hold numbers")
+    return np.array(variable)
 
 
 def _find_group(saved: Any) -> xr.Dataset | xr.DataTree:
@@ -76,20 +157,26 @@ def _find_group(saved: Any) -> xr.Dataset | xr.DataTree:
             f"`start` must be a Fit, or a DataTree with the `mee` group that `sample` writes; this "
             f"{type(saved).__name__} is neither. Open a saved file with xarray.open_datatree."
         )
-    if group.attrs["format_version"] > FORMAT_VERSION:
-        raise ModelError(
-            f"`start` was saved in format version {group.attrs['format_version']}, and this "
-            f"release reads up to {FORMAT_VERSION}. Upgrade pymc-mee, or leave `start` out."
-        )
     return group
 
 
-def _checksum(description: Description) -> str:
-    """Sum up the observations and the bounds on the scales."""
+def _checksum(description: Description, scales: Scales) -> str:
+    """Sum up the observations, the bounds on the scales, and the values `scales`."""
     digest = hashlib.sha256(description.observed)
     for scale in description.scales.values():
         digest.update(np.stack([scale.lower, scale.upper]).tobytes())
+    for name in sorted(scales):
+        digest.update(np.asarray(scales[name], float).tobytes())
     return digest.hexdigest()
+
+
+def _scale_priors(description: Description, scales: Scales) -> Array:
+    """Return each scale's log prior at its value, at its prior's centre, and between them."""
+    densities = [np.zeros(0)]
+    for name, scale in description.scales.items():
+        points = np.linspace(np.ravel(scales[name]), scale.initial.ravel(), 3)
+        densities.append(scale.log_prior(points))
+    return np.concatenate(densities)
 
 
 def _parameters(description: Description) -> list[Any]:

@@ -1,0 +1,147 @@
+"""The evidence p(y | scales) of a model that is linear, or is replaced by its tangent.
+
+Under Normal laws it is exact: with H = X S Xᵀ + D the covariance of the residuals r = y − E₀[y],
+−2 log p = rᵀH⁻¹r + log det H. Under other laws the saddlepoint approximation takes its place,
+with twice the least divergence for the first term and the dual's Hessian for H. A nonlinear curve
+is linearised at its penalised least-squares fit, as by Lindstrom and Bates (1990).
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from pymc_mee._fitting.least_squares import LeastSquares
+from pymc_mee._fitting.record import Solver
+from pymc_mee._fitting.rescaling import Rescaling
+from pymc_mee._fitting.tangent import Coordinates, Tangent, is_normal, linear_tangent, ridge
+from pymc_mee._model.description import Description
+from pymc_mee._numerics.laws import Law
+from pymc_mee._numerics.problem import Curve
+from pymc_mee._numerics.solver import Solution
+from pymc_mee._utils.errors import InfeasibleError, ModelError
+from pymc_mee._utils.typing import Array
+
+_LENT = 1e-5  # the sd lent to an exact balance, as a share of its curve's spread under the priors
+
+
+class Evidence:
+    """The log evidence at points of a `ScaleSpace`, up to a constant."""
+
+    def __init__(self, description: Description, solver: Solver) -> None:
+        self.description, self.solver = description, solver
+        self.rescaling = Rescaling(description)
+        self.is_linear = not self.rescaling.reference.factors
+        self.anchor = np.zeros(0)  # the least-squares fit, in `Coordinates`
+        self.use_saddlepoint = False
+        self._anchor_ratio = np.ones(description.parameters.size)
+        self._tangent = linear_tangent(self.rescaling.reference) if self.is_linear else None
+        self._solution: Solution | None = None
+        self._known: dict[tuple[bool, bytes], float] = {}
+
+    @cached_property
+    def is_gaussian(self) -> bool:
+        """Whether the saddlepoint would add nothing to the Normal laws of the same variances."""
+        rescaling = self.rescaling
+        normal_noise = is_normal(rescaling.noise(rescaling.start))
+        if not self.is_linear:
+            return bool(normal_noise[rescaling.noisy_rows].all())
+        return bool(normal_noise.all() and is_normal(rescaling.reference.linear.law).all())
+
+    def __call__(self, point: Array) -> float:
+        """Return the log evidence, or −∞ where the scales are invalid or the data out of reach."""
+        key = self.use_saddlepoint, point.tobytes()
+        if key not in self._known:
+            try:
+                value = self._saddlepoint(point) if self.use_saddlepoint else self._gaussian(point)
+            except (InfeasibleError, ModelError, np.linalg.LinAlgError):
+                value = -np.inf
+            self._known[key] = value if np.isfinite(value) else -np.inf
+        return self._known[key]
+
+    def with_prior(self, points: Array) -> Array:
+        """Return the log of evidence times prior, for each row of `points`."""
+        prior = self.rescaling.log_prior(points)
+        pairs = zip(points, prior, strict=True)
+        return np.array(
+            [self(point) + own if np.isfinite(own) else -np.inf for point, own in pairs]
+        )
+
+    def linearize(self, point: Array, anchor: Array | None = None) -> None:
+        """Move the tangent to the least-squares fit at these scales, or to a known `anchor`."""
+        rescaling, coordinates = self.rescaling, self._coordinates
+        curve = rescaling.curve(point)
+        if anchor is None:
+            fit = LeastSquares(curve, coordinates, *self._data(rescaling.noise(point)))
+            if len(self.anchor):
+                anchor = self._same_effects(point)
+            else:
+                anchor = fit.search(self.description.random_effects)
+            anchor = fit.descend(anchor[None])[0][0]
+        self.anchor, self._solution = anchor, None
+        if rescaling.only_stretches:
+            self._anchor_ratio = rescaling.ratio(point)
+        self._tangent = coordinates.tangent(curve, anchor)
+        self._known.clear()
+
+    @cached_property
+    def _coordinates(self) -> Coordinates:
+        scales = self.rescaling.space.scales(self.rescaling.start)
+        return Coordinates(self.rescaling.reference, self.description.prior(scales))
+
+    def _ratio(self, point: Array) -> Array:
+        return self.rescaling.ratio(point) / self._anchor_ratio
+
+    def _same_effects(self, point: Array) -> Array:
+        """Return the coordinates that give the anchor's curve under other scales."""
+        if not self.rescaling.only_stretches or self._tangent is None:
+            return self.anchor
+        coordinates, center = self._coordinates, self._tangent.center
+        ratio = self._ratio(point)[coordinates.parameters]
+        moved = np.where(ratio == 1, self.anchor, (self.anchor + center) / ratio - center)
+        return np.clip(moved, coordinates.lower, coordinates.upper)
+
+    def _tangent_at(self, point: Array) -> Tangent:
+        if self.rescaling.only_stretches and self._tangent is not None:
+            return self._tangent.stretched(self._ratio(point))
+        curve = self.rescaling.curve(point)
+        if self.is_linear:
+            return linear_tangent(curve)
+        return self._coordinates.tangent(curve, self.anchor)
+
+    @cached_property
+    def _lent(self) -> Array:
+        curve = self.rescaling.reference
+        if self.is_linear:
+            tangent = linear_tangent(curve)
+        else:
+            coordinates = self._coordinates
+            tangent = coordinates.tangent(curve, np.clip(0.1, coordinates.lower, coordinates.upper))
+        spread = np.sqrt((tangent.design * tangent.design) @ tangent.scale**2)
+        return np.where(spread > 0, _LENT * spread, np.inf)
+
+    def _data(self, noise: Law) -> tuple[Array, Array]:
+        """Return what the curve should match, and how closely. Inequalities are left out."""
+        observed, sd = self.description.observed, noise.scale
+        if not sd.all():
+            sd = np.where(sd > 0, sd, np.where(noise.lower < noise.upper, np.inf, self._lent))
+        return observed - noise.center, np.where(np.isnan(observed), np.inf, sd)
+
+    def _gaussian(self, point: Array) -> float:
+        tangent = self._tangent_at(point)
+        target, sd = self._data(self.rescaling.noise(point))
+        used = np.isfinite(sd)
+        covariance = ridge(tangent.design, tangent.scale, sd)
+        pulls, effects = covariance.solve(np.where(used, target - tangent.baseline, 0)[:, None])
+        distance = np.sum(effects**2) + np.sum((pulls[used, 0] * sd[used]) ** 2)
+        return -(distance + covariance.log_det()) / 2
+
+    def _saddlepoint(self, point: Array) -> float:
+        curve: Curve
+        if self.is_linear:
+            curve = self.rescaling.curve(point)
+        else:
+            curve = self._tangent_at(point).as_curve(self.description.parameters.label)
+        problem = self.description.problem(self.rescaling.space.scales(point), curve=curve)
+        solution = self.solver(problem, start=self._solution, diagnose=False)
+        self._solution = solution
+        return -solution.objective - solution.curvature.log_det() / 2

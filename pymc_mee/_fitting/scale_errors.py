@@ -1,0 +1,81 @@
+"""The errors of the scales, by Laplace's approximation to evidence times prior."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pymc_mee._fitting.ascent import differences
+from pymc_mee._fitting.evidence import Evidence
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._fitting.scale_space import ScaleSpace
+from pymc_mee._model.description import Description
+from pymc_mee._utils.threads import serial_blas
+from pymc_mee._utils.typing import Array
+
+_WIDEST = 3.0  # the sd of a log spread where nothing bends the density: a factor of 20 either way
+_SMALLEST = 1e-3  # of an ample spread: where a scale that was saved as 0 is taken to lie
+_MOST_PAIRED = 40  # entries, past which their correlations would cost more than the fit
+
+
+@dataclass(frozen=True)
+class ScaleErrors:
+    """A Normal law for the flat scales, in the order of ``description.scales``.
+
+    It lives in the coordinates of `space`, whose `values` maps any of them into the bounds, and
+    whose `point` maps back. Automatic half-widths are held fixed.
+    """
+
+    space: ScaleSpace
+    point: Array
+    covariance: Array
+    prior_share: Array  # of each entry's precision
+
+
+def scale_covariance(estimation: Estimation) -> Array:
+    """Return the covariance of the flat scales, in the coordinates of `scale_errors`."""
+    return scale_errors(estimation).covariance
+
+
+@np.errstate(all="ignore")
+@serial_blas()
+def scale_errors(estimation: Estimation) -> ScaleErrors:
+    """Return the law of the scales' errors. It is finite, even on a bound."""
+    if not estimation.description.scales:
+        return ScaleErrors(
+            ScaleSpace(estimation.description), np.zeros(0), np.zeros((0, 0)), np.zeros(0)
+        )
+    evidence = Evidence(_with_half_widths(estimation), estimation.resolve)
+    rescaling, space, unit = evidence.rescaling, evidence.rescaling.space, evidence.rescaling.unit
+    values = space.layout.join(estimation.scales)
+    point = np.where(
+        space.is_log & (values == 0), rescaling.start + np.log(_SMALLEST), space.point(values)
+    )
+    if not evidence.is_linear:
+        evidence.linearize(point, estimation.anchor)
+    evidence.use_saddlepoint = not evidence.is_gaussian
+    evidence.use_saddlepoint &= bool(np.isfinite(evidence(point)))
+
+    box = point, unit, space.lower, space.upper
+    slope, precision = differences(evidence.with_prior, *box, len(point) <= _MOST_PAIRED)
+    from_prior = np.maximum(np.diag(differences(rescaling.log_prior, *box, False)[1]), 0)
+    # Against a bound the density falls as an exponential's, whose sd is one over its slope.
+    on_bound = (point <= space.lower) | (point >= space.upper)
+    precision += np.diag(on_bound * slope**2)
+    # A flat prior is no wider than its range.
+    least = np.maximum(12 * (unit / (space.upper - space.lower)) ** 2, _WIDEST**-2)
+    bends, axes = np.linalg.eigh(precision / np.sqrt(np.outer(least, least)))
+    root = axes / np.sqrt(np.maximum(bends, 1) * least[:, None])
+    total = (axes**2 @ np.maximum(bends, 1)) * least
+    from_data = np.diag(precision) - from_prior
+    root *= unit[:, None]
+    return ScaleErrors(space, point, root @ root.T, np.clip(1 - from_data / total, 0, 1))
+
+
+def _with_half_widths(estimation: Estimation) -> Description:
+    """Return the description with its automatic half-widths written in."""
+    description = estimation.description
+    observations = dict(description.observations)
+    for name in description.automatic:
+        law = description.noise_of(name, estimation.scales)
+        observations[name] = replace(observations[name], noise=lambda *_, law=law: law)
+    return replace(description, observations=observations)
