@@ -23,7 +23,7 @@ _NEW_ROWS, _NEW_POINTS = 60, 8
 _CLOSE = 0.01  # the relative gap between the bounds at which to stop
 _TINY = 1e-9  # a breach of a balance, in its unit, that is the programme's own inexactness
 _TOLERANCES = (1e-10, 1e-7)  # of the simplex method: the tightest that it takes, then its default
-MOST_WORK = 3e10  # entries of the programme times simplex steps: some tens of seconds
+MOST_WORK = 3e10  # entries of the programme times simplex steps: a minute or two
 _SET_UP = 50  # the steps that building a programme is worth
 
 
