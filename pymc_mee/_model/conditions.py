@@ -1,7 +1,8 @@
 """The checks that PyMC makes outside the curve: of priors' parameters, and in Deterministics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -15,17 +16,21 @@ from pymc_mee._graphs.traversal import core_op, rebuild, sources
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._utils.typing import Array
 
+_ALMOST_ZERO = 1e-100  # the data may put a scale at 0, as the limit of values that PyMC allows
+
 
 def require_conditions(
-    description: Description, scales: Scales, draw: Callable[[int], Array]
+    description: Description, scales: Scales, draw: Callable[[int, np.random.Generator], Array]
 ) -> None:
     """Refuse a model whose checks can fail under its priors, or do at the θ that `draw` gives."""
     latents = [latent.rv for latent in description.latents.values()]
     named = [*description.free.values(), *description.deterministics.values()]
     named += [observation.curve for observation in description.observations.values()]
     tensors = [x for x in named if _has_check([x], latents)] + list(_prior_checks(description))
-    if tensors and (traced := description.trace(tensors, scales)).tape.checks:
-        require_checks(traced, description.prior(scales), description.parameters.label, draw)
+    inside = {name: np.where(value == 0, _ALMOST_ZERO, value) for name, value in scales.items()}
+    if tensors and (traced := description.trace(tensors, inside)).tape.checks:
+        prior, label = description.prior(scales), description.parameters.label
+        require_checks(traced, prior, label, lambda count: draw(count, np.random.default_rng(0)))
 
 
 def _has_check(tensors: Sequence[Variable], stop: Sequence[Variable] = ()) -> bool:
@@ -42,14 +47,23 @@ def _prior_checks(description: Description) -> Iterator[Variable]:
     source = description.source
     known = {rv: description.free[k] for k, rv in source.free.items() if k in description.free}
     known |= {rv: source.values[k].astype(rv.dtype) for k, rv in source.observed.items()}
+    inputs = {rv: rv.type() for rv in known}  # so that PyMC takes the parents as given
+    values = {inputs[rv]: tensor for rv, tensor in known.items()}
     for name, rv in source.free.items():
         while isinstance(rv.owner.op, DimShuffle):
             [rv] = rv.owner.inputs
         if sources(rv.owner.inputs, known).isdisjoint(known):
             continue
-        logp = pm.logp(rv, pt.zeros(rv.shape, rv.dtype), warn_rvs=False)
-        for x in ancestors([logp], [rv, *rv.owner.inputs]):
-            if x not in rv.owner.inputs and getattr(x.owner_op, "can_be_replaced_by_ninf", False):
-                message = f"{x.owner.op.msg}, in the prior of {name}"
-                check = Assert(message)(pt.zeros(()), *x.owner.inputs[1:])
-                yield rebuild([check], lambda old, new: known.get(old, new))[check]
+        parameters = _replaced(rv.owner.inputs, inputs)
+        given = rv.owner.clone_with_new_inputs(parameters).outputs[rv.index]
+        value = rv.type()
+        values[value] = pt.zeros_like(_replaced([rv], known)[0], rv.dtype)
+        for x in ancestors([pm.logp(given, value, warn_rvs=False)]):
+            if getattr(x.owner_op, "can_be_replaced_by_ninf", False):
+                check = Assert(f"{x.owner.op.msg}, in the prior of {name}")
+                yield check(pt.zeros(()), *_replaced(x.owner.inputs[1:], values))
+
+
+def _replaced(tensors: Sequence[Variable], by: Mapping[Variable, Variable]) -> list[Variable]:
+    copies = rebuild(tensors, lambda old, new: by.get(old, new))
+    return [copies[x] for x in tensors]

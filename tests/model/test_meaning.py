@@ -23,9 +23,8 @@ Y = 2 * np.exp(-0.8 * X)
 
 def fit():
     result = mee.fit(random_seed=1, progressbar=False)
-    estimation, rng = result._estimation, np.random.default_rng(0)
-    ensemble = estimation.solution.ensemble
-    require_conditions(estimation.description, estimation.scales, lambda n: ensemble.draw(n, rng))
+    estimation = result._estimation
+    require_conditions(estimation.description, estimation.scales, estimation.solution.ensemble.draw)
     return result
 
 
@@ -107,6 +106,20 @@ def test_a_check_that_holds_leaves_the_model_linear():
         b = pm.Uniform("b", 0, 3, shape=8)
         mee.Balance("y", Assert("b > 0")(b, (b > 0).all()), noise=0.1, observed=Y)
         assert not fit()._estimation.solution.ensemble.curve.factors
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        lambda s: pm.Normal("t", 0, s, shape=8),
+        lambda s: pm.ZeroSumNormal("t", s, shape=8),
+        lambda s: pm.GaussianRandomWalk("t", 0, s, init_dist=pm.Normal.dist(), shape=8),
+    ],
+)
+def test_a_scale_that_the_data_shrink_away_fails_no_check(prior):
+    with pm.Model():
+        pm.Normal("y", prior(pm.HalfNormal("s")), 1, observed=np.zeros(8))
+        assert_allclose(fit().fitted["y"], 0, atol=1e-6)
 
 
 def test_a_check_that_only_the_tilt_can_fail():
