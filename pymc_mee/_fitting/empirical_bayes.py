@@ -14,6 +14,7 @@ from pymc_mee._fitting.record import Solver
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.scales import Scale
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array
 
@@ -22,6 +23,7 @@ _SEARCH_NOISE = 0.03  # of the data's variation: the sd at which the data choose
 _SETTLED = 1e-3  # a change in every log spread at which linearising again adds nothing
 _PLAIN_ROUNDS, _MOST_ROUNDS = 8, 24  # of linearising; after the first, steps are halved in turn
 _MOST_WIDENINGS = 12  # of all spreads, by ever more, to bring the data within reach of bounded laws
+_RETREAT = (0, 0.01, 0.1, 0.5, 1)  # shares of the way back from a bound where a prior vanishes
 _NOISELESS = 1e-13  # an sd below this share of the largest observation is rounding
 _CUT = 10.0  # the factor by which the noise is cut, to see whether the data need it
 _SIGNIFICANT = 1.92  # a loss of log evidence, at the 5% level
@@ -82,7 +84,7 @@ class _Search:
         for entry in np.flatnonzero(rescaling.in_noise).tolist():
             own = rescaling.rows[entry]
             trial = np.where(np.arange(len(point)) == entry, quiet, point)
-            before, after = rescaling.log_prior(np.array([point, trial]))
+            before, after = evidence.log_prior(np.array([point, trial]))
             # Any prior with a positive density at zero loses as much as the log spread.
             if not cut[own].min() > np.log(_CUT) / 2 or before - after > _VAGUE * cut[own].max():
                 quiet[entry] = point[entry]
@@ -123,9 +125,21 @@ class _Search:
             self._refuse(self.rescaling.noisy_rows & ~shown, "they show none")
         return found, value
 
+    def _possible(self, point: Array) -> Array:
+        """Draw a point towards the priors' centre until evidence times prior is not zero."""
+        for share in _RETREAT:
+            trial = point + share * (self.space.center - point)
+            if np.isfinite(self.evidence.with_prior(trial[None])[0]):
+                return trial
+        raise ModelError(
+            f"No values of {', '.join(map(repr, self.description.scales))} were found at which the "
+            "curve and the noise are finite. Give them priors near the size of the data, or narrow "
+            "the bounds of the parameters."
+        )
+
     def _highest_peak(self, start: Array) -> Array:
         """Climb from ample spreads, and again from the priors' centre if that is higher."""
-        point, value = self._climb(start)
+        point, value = self._climb(self._possible(start))
         others = np.where(self.rescaling.in_noise, point, self.space.center)
         for other in (self.space.center, others):
             if self.evidence.with_prior(other[None])[0] > value:
@@ -145,7 +159,7 @@ class _Search:
                 np.maximum(space.lower, point - reach),
                 np.minimum(space.upper, point + reach),
             )
-            found = self._climb(point, lower, upper)[0]
+            found = self._climb(np.clip(self._possible(point), lower, upper), lower, upper)[0]
             step = (found - point) / 2 ** max(count - _PLAIN_ROUNDS, 0)
             point = found if count <= _PLAIN_ROUNDS else point + step
             _logger.debug("Scales, round %d: %s", count, space.values(point))

@@ -13,6 +13,7 @@ import numpy as np
 from pymc_mee._fitting.least_squares import LeastSquares
 from pymc_mee._fitting.record import Solver
 from pymc_mee._fitting.rescaling import Rescaling
+from pymc_mee._fitting.spread_prior import SpreadPrior
 from pymc_mee._fitting.tangent import Coordinates, Tangent, is_normal, linear_tangent, ridge
 from pymc_mee._model.description import Description
 from pymc_mee._numerics.laws import Law
@@ -30,6 +31,7 @@ class Evidence:
     def __init__(self, description: Description, solver: Solver) -> None:
         self.description, self.solver = description, solver
         self.rescaling = Rescaling(description)
+        self.log_prior = SpreadPrior(self.rescaling)
         self.is_linear = not self.rescaling.reference.factors
         self.anchor = np.zeros(0)  # the least-squares fit, in `Coordinates`
         self.use_saddlepoint = False
@@ -60,7 +62,7 @@ class Evidence:
 
     def with_prior(self, points: Array) -> Array:
         """Return the log of evidence times prior, for each row of `points`."""
-        prior = self.rescaling.log_prior(points)
+        prior = self.log_prior(points)
         pairs = zip(points, prior, strict=True)
         return np.array(
             [self(point) + own if np.isfinite(own) else -np.inf for point, own in pairs]

@@ -1,9 +1,10 @@
 """How the scales change the noise and the curve, found by trying them.
 
 A scale usually just stretches some of θ, by a power of its value. Then the curve at other scales
-needs no new trace.
+needs no new trace. `unit` holds the change in each coordinate that multiplies its spread by e.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -23,7 +24,9 @@ _POWER_LAW = 1e-7  # the largest error in a log spread at which it still counts 
 _MOST_SECANTS = 12  # steps towards a wanted spread; a power law needs one
 _NEAR = 0.1  # a log spread this close to the wanted one will do
 _STEP = 1e-3  # in the log spread, of the difference that gives its slope
-_FAR = 8.0  # in the log spread: where a density shows whether it diverges
+_FAR = 8.0  # in the log spread: where a power law is put to the test
+_ROUNDING = 1e-12  # a relative change in an sd that is none, as when only a correlation moves
+_PROBE = 0.25  # in units: a step that shows what an entry changes
 
 
 class Rescaling:
@@ -43,7 +46,7 @@ class Rescaling:
         self.unit = np.where(space.is_log, 1.0, np.minimum((space.upper - space.lower) / 4, 1))
         self._origin = origin = space.center
         self._steps = np.where(
-            origin - space.lower > space.upper - origin, -0.25, 0.25
+            origin - space.lower > space.upper - origin, -_PROBE, _PROBE
         ) * np.minimum(self.unit, space.upper - space.lower)
         self.rows = self._find_noise_rows()
         self.in_noise = np.array([len(rows) > 0 for rows in self.rows])
@@ -53,9 +56,13 @@ class Rescaling:
         self.start = self._ample_point()
         self._slopes: dict[tuple[int, float], float] = {}
         for entry in np.flatnonzero(~space.is_log).tolist():
-            self.unit[entry] /= (
-                self._log_spread_slope(entry, self.start[entry]) * self.unit[entry] or 1
-            )
+            if slope := self.log_spread_slope(entry, self.start[entry]):
+                self.unit[entry] = min(1 / slope, (space.upper - space.lower)[entry] / 4)
+                self._slopes.clear()
+
+    def may_bend(self, entry: int) -> bool:
+        """Whether an entry has spreads whose logarithms may not be linear in its coordinate."""
+        return self.in_noise[entry] or (entry in self._columns and self._powers is None)
 
     def noise(self, point: Array) -> Law:
         return self.description.noise(self.space.scales(point))
@@ -97,14 +104,6 @@ class Rescaling:
         if not self.only_stretches:
             return self.description.curve(self.space.scales(point))
         return stretch(self.reference, self.ratio(point)) if self.in_curve.any() else self.reference
-
-    def log_prior(self, points: Array) -> Array:
-        """Return the log density of the logarithms of the spreads, for each row of `points`."""
-        density = self.space.log_prior(points)
-        for entry in self._bent:
-            slopes = [self._log_spread_slope(entry, x) for x in points[:, entry]]
-            density -= np.log(np.where(np.greater(slopes, 0), slopes, np.inf))
-        return density
 
     def with_noise(self, point: Array, wanted: Array) -> Array:
         """Move the noise's scales towards the sds `wanted`, as far as they go."""
@@ -177,7 +176,7 @@ class Rescaling:
                     f"The noise bounds of '{self.observed_name(moved)}' depend on the free "
                     f"variable '{name}'. Give them as numbers, or use noise=\"auto\"."
                 )
-            affected = changed.scale != noise.scale
+            affected = np.abs(changed.scale - noise.scale) > _ROUNDING * noise.scale
             if (shifted := (changed.center != noise.center) & ~affected).any():
                 raise ModelError(
                     f"'{name}' shifts the noise of '{self.observed_name(shifted)}'. Add it to the "
@@ -234,7 +233,7 @@ class Rescaling:
         variance = self._origin_design[:, columns] ** 2 @ (ratio * self._typical)[columns] ** 2
         return float(np.log(np.mean((variance / wanted**2)[variance > 0])) / 2)
 
-    def _aimed(self, point: Array, entry: int, excess: "partial[float]") -> Array:
+    def _aimed(self, point: Array, entry: int, excess: Callable[[Array], float]) -> Array:
         """Move one entry to where `excess`, a log spread, is about zero, by the secant method."""
         gap = excess(point)
         step = self._steps[entry]
@@ -256,7 +255,7 @@ class Rescaling:
             step = -gap / slope
         return point
 
-    def _log_spread_slope(self, entry: int, coordinate: float) -> float:
+    def log_spread_slope(self, entry: int, coordinate: float) -> float:
         """Return how fast the logs of an entry's spreads change, with the others at `start`."""
         if (entry, coordinate) not in self._slopes:
             point, step = self.start.copy(), _STEP * self.unit[entry]
@@ -273,32 +272,6 @@ class Rescaling:
             size = np.sqrt(np.mean(change**2)) if len(change) else 0.0
             self._slopes[entry, coordinate] = np.nan_to_num(size / (ends[1] - ends[0])[entry])
         return self._slopes[entry, coordinate]
-
-    @cached_property
-    def _bent(self) -> list[int]:
-        """The entries whose coordinate is not their log spread, up to a factor.
-
-        Left out are those with no one spread, such as a correlation, and those whose spread has
-        a floor at which its density diverges, as in √(s² + 1): there, s is the spread.
-        """
-        bent = []
-        for entry, start in enumerate(self.start):
-            if not (self.in_noise[entry] or (entry in self._columns and self._powers is None)):
-                continue
-            shifts = _FAR * self.unit[entry] * np.array([-1, -0.5, 0, 0.5, 1])
-            points = np.array([self.space.moved(self.start, entry, x) for x in shifts])
-            ends = [self._log_spread_slope(entry, points[at, entry]) for at in (0, -1)]
-            middle = self._log_spread_slope(entry, start)
-            if middle == 0 or np.abs(np.subtract(ends, middle)).max() < _POWER_LAW * middle:
-                continue
-            slopes = np.array([self._log_spread_slope(entry, x) for x in points[:, entry]])
-            density = self.space.log_prior(points) - np.log(slopes)
-            diverges = (density[[0, -1]] > density[[1, -2]] + 1) & (
-                slopes[[0, -1]] < slopes[[1, -2]] / np.e
-            )
-            if not diverges.any():
-                bent.append(entry)
-        return bent
 
 
 def _variation(values: Array) -> float:

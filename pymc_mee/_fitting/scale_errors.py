@@ -57,7 +57,7 @@ def scale_errors(estimation: Estimation) -> ScaleErrors:
 
     box = point, unit, space.lower, space.upper
     slope, precision = differences(evidence.with_prior, *box, len(point) <= _MOST_PAIRED)
-    from_prior = np.maximum(np.diag(differences(rescaling.log_prior, *box, False)[1]), 0)
+    from_prior = np.maximum(np.diag(differences(evidence.log_prior, *box, False)[1]), 0)
     # Against a bound the density falls as an exponential's, whose sd is one over its slope.
     on_bound = (point <= space.lower) | (point >= space.upper)
     precision += np.diag(on_bound * slope**2)

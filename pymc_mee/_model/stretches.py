@@ -176,7 +176,7 @@ class StretchTest:
 
         if not offsets or not silence(offsets):
             return []
-        for z in offsets[::-1]:
+        for z in sorted(offsets[::-1], key=lambda z: self._size(z) > self._size(rv)):
             if (rest := [x for x in offsets if x is not z]) and silence(rest):
                 offsets = rest
         return offsets
