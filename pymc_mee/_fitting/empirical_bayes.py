@@ -25,6 +25,7 @@ _PLAIN_ROUNDS, _MOST_ROUNDS = 8, 24  # of linearising; after the first, steps ar
 _MOST_WIDENINGS = 12  # of all spreads, by ever more, to bring the data within reach of bounded laws
 _RETREAT = (0, 0.01, 0.1, 0.5, 1)  # shares of the way back from a bound where a prior vanishes
 _NOISELESS = 1e-13  # an sd below this share of the largest observation is rounding
+_NOTHING = 1e-60  # and one below this is, where all observations are zero
 _CUT = 10.0  # the factor by which the noise is cut, to see whether the data need it
 _SIGNIFICANT = 1.92  # a loss of log evidence, at the 5% level
 _VAGUE = 1.01  # a prior is vague if its log density falls at most this fast with the log spread
@@ -60,7 +61,7 @@ class _Search:
         self.description, self.evidence = description, Evidence(description, solver)
         self.rescaling, self.space = self.evidence.rescaling, self.evidence.rescaling.space
         rounding = _NOISELESS * np.nanmax(np.abs(description.observed))
-        self.rounding = np.full(description.rows.size, max(rounding, np.finfo(float).tiny ** 0.25))
+        self.rounding = np.full(description.rows.size, max(rounding, _NOTHING))
 
     def run(self) -> Array:
         evidence, point = self.evidence, self.rescaling.start
@@ -81,7 +82,7 @@ class _Search:
         noise = rescaling.noise_sd(point)
         quiet = rescaling.with_noise(point, noise / _CUT)
         cut = np.log(noise / rescaling.noise_sd(quiet))
-        for entry in np.flatnonzero(rescaling.in_noise).tolist():
+        for entry in np.flatnonzero(quiet != point).tolist():
             own = rescaling.rows[entry]
             trial = np.where(np.arange(len(point)) == entry, quiet, point)
             before, after = evidence.log_prior(np.array([point, trial]))

@@ -70,12 +70,12 @@ class Evidence:
 
     def linearize(self, point: Array, anchor: Array | None = None) -> None:
         """Move the tangent to the least-squares fit at these scales, or to a known `anchor`."""
-        rescaling, coordinates = self.rescaling, self._coordinates
-        curve = rescaling.curve(point)
+        rescaling, curve = self.rescaling, self.rescaling.curve(point)
+        coordinates = self._coordinates_at(curve, point)
         if anchor is None:
             fit = LeastSquares(curve, coordinates, *self._data(rescaling.noise(point)))
             if len(self.anchor):
-                anchor = self._same_effects(point)
+                anchor = np.clip(self._same_effects(point), coordinates.lower, coordinates.upper)
             else:
                 anchor = fit.search(self.description.random_effects)
             anchor = fit.descend(anchor[None])[0][0]
@@ -87,8 +87,14 @@ class Evidence:
 
     @cached_property
     def _coordinates(self) -> Coordinates:
-        scales = self.rescaling.space.scales(self.rescaling.start)
-        return Coordinates(self.rescaling.reference, self.description.prior(scales))
+        return self._coordinates_of(self.rescaling.reference, self.rescaling.start)
+
+    def _coordinates_at(self, curve: Curve, point: Array) -> Coordinates:
+        return self._coordinates_of(curve, point) if self.rescaling.in_priors else self._coordinates
+
+    def _coordinates_of(self, curve: Curve, point: Array) -> Coordinates:
+        prior = self.description.prior(self.rescaling.space.scales(point))
+        return Coordinates(curve, prior, self.description.random_effects)
 
     def _ratio(self, point: Array) -> Array:
         return self.rescaling.ratio(point) / self._anchor_ratio
@@ -97,10 +103,8 @@ class Evidence:
         """Return the coordinates that give the anchor's curve under other scales."""
         if not self.rescaling.only_stretches or self._tangent is None:
             return self.anchor
-        coordinates, center = self._coordinates, self._tangent.center
-        ratio = self._ratio(point)[coordinates.parameters]
-        moved = np.where(ratio == 1, self.anchor, (self.anchor + center) / ratio - center)
-        return np.clip(moved, coordinates.lower, coordinates.upper)
+        center, ratio = self._tangent.center, self._ratio(point)[self._tangent.parameters]
+        return np.where(ratio == 1, self.anchor, (self.anchor + center) / ratio - center)
 
     def _tangent_at(self, point: Array) -> Tangent:
         if self.rescaling.only_stretches and self._tangent is not None:
@@ -108,7 +112,10 @@ class Evidence:
         curve = self.rescaling.curve(point)
         if self.is_linear:
             return linear_tangent(curve)
-        return self._coordinates.tangent(curve, self.anchor)
+        coordinates = self._coordinates_at(curve, point)
+        return coordinates.tangent(
+            curve, np.clip(self.anchor, coordinates.lower, coordinates.upper)
+        )
 
     @cached_property
     def _lent(self) -> Array:

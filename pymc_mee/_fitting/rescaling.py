@@ -38,7 +38,7 @@ class Rescaling:
         in_priors = sources(x.rv for x in description.latents.values())
         in_curve = sources(x.curve for x in description.observations.values())
         scales = description.scales
-        self._in_priors = any(x.rv in in_priors for x in scales.values())
+        self.in_priors = any(x.rv in in_priors for x in scales.values())
         self.in_curve = space.layout.join({k: x.rv in in_curve for k, x in scales.items()}) > 0
         if positive := [name for name in scales if self._vanishes_at_zero(name)]:
             self.space = space = ScaleSpace(description, positive)
@@ -82,8 +82,8 @@ class Rescaling:
     @cached_property
     def only_stretches(self) -> bool:
         """Whether the curve at any scales is `reference` with θ stretched by `ratio`."""
-        if self._in_priors or not self.in_curve.any():
-            return not self._in_priors
+        if self.in_priors or not self.in_curve.any():
+            return not self.in_priors
         other = np.clip(self.start + self._steps, self.space.lower, self.space.upper)
         if (ratio := self._ratio(other)) is None or self._start_ratio is None:
             return False

@@ -84,7 +84,7 @@ class Straight:
 class FactorAxes:
     """A factor's coordinates: one for each axis of its cube, then its affine parameters."""
 
-    def __init__(self, factor: Factor, prior: Prior) -> None:
+    def __init__(self, factor: Factor, prior: Prior, effects: Array) -> None:
         cube_map = factor.cube_map
         self.affine, self.dimension = Straight(factor.law), cube_map.dimension
         self.is_continuous = cube_map.levels == 0
@@ -97,7 +97,7 @@ class FactorAxes:
         alone = ~np.isin(owners, np.concatenate([owners[:0], *prior.groups]))
         if len(axes := np.flatnonzero(prior.closed_form[owners] & alone)):
             law = prior.law_of(owners[axes])
-            simple = law.is_interval | is_normal(law)
+            simple = law.is_interval | is_normal(law) | effects[owners[axes]]
             axes, straight = axes[simple], Straight(law)
             own[axes], self._center[axes], self._sd[axes] = (
                 True,
@@ -169,11 +169,14 @@ class FactorAxes:
 
 
 class Coordinates:
-    """All of a curve's coordinates: those of the linear term, then each factor's."""
+    """All of a curve's coordinates: those of the linear term, then each factor's.
 
-    def __init__(self, curve: Curve, prior: Prior) -> None:
+    `effects` marks the random effects in θ, which keep their own axis so that it can be stretched.
+    """
+
+    def __init__(self, curve: Curve, prior: Prior, effects: Array) -> None:
         self.linear = Straight(curve.linear.law)
-        self.factors = [FactorAxes(factor, prior) for factor in curve.factors]
+        self.factors = [FactorAxes(factor, prior, effects) for factor in curve.factors]
         parts: list[Straight | FactorAxes] = [self.linear, *self.factors]
         self.lower = np.concatenate([part.lower for part in parts])
         self.upper = np.concatenate([part.upper for part in parts])

@@ -176,7 +176,8 @@ class StretchTest:
 
         if not offsets or not silence(offsets):
             return []
-        for z in sorted(offsets[::-1], key=lambda z: self._size(z) > self._size(rv)):
+        latest_first = offsets[::-1]  # but a spread is seldom that of a latent as small as itself
+        for z in sorted(latest_first, key=lambda z: self._size(z) > self._size(rv)):
             if (rest := [x for x in offsets if x is not z]) and silence(rest):
                 offsets = rest
         return offsets

@@ -1,6 +1,7 @@
 """The search for scales: hard curves, priors, units, budgets and errors."""
 
 import logging
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -175,3 +176,31 @@ def test_errors_of_scales_on_a_bound_and_after_saving():
     assert_allclose(errors.space.values(errors.point - 1), 0.2)
     assert 0 < errors.covariance[0, 0] < 1 / 120
     assert_allclose(scale_covariance(restored._estimation), errors.covariance, rtol=1e-3)
+
+
+def test_noise_that_grows_along_the_rows():
+    y = T + np.exp(0.3 * T - 2) * NOISE
+    with pm.Model() as model:
+        sd = pt.exp(pm.Flat("level") + pm.Flat("growth") * T)
+        pm.Normal("y", pm.Normal("a", 1, 1e-9) * T, sd, observed=y)
+    best = optimize.minimize(
+        lambda p: -stats.norm.logpdf(y, T, np.exp(p[0] + p[1] * T)).sum(), [0, 0]
+    )
+    assert_allclose(list(scales_of(model).values()), best.x, rtol=1e-3)
+
+
+def test_spread_of_truncated_effects_in_a_curve():
+    def scales(effects):
+        with pm.Model() as model:
+            mu = effects("a", 5, pm.HalfNormal("tau"), shape=10)[GROUP] * pt.exp(
+                -uniform("b", 1) * T
+            )
+            pm.Normal("y", mu, 0.1, observed=(5 + EFFECT) * np.exp(-0.1 * T) + 0.1 * NOISE)
+        return scales_of(model)["tau"]
+
+    assert_allclose(scales(partial(pm.TruncatedNormal, lower=-50)), scales(pm.Normal), rtol=0.02)
+
+
+def test_data_that_are_all_zero_show_no_noise():
+    with pytest.raises(mee.ModelError, match="they show none"):
+        mee.fit(hierarchy(y=0 * T))
