@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_mee._numerics.dual.terms import sparse_root
-from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._utils.matrices import dense
@@ -52,8 +52,9 @@ class FactorCoordinates:
         self.dimension = factor.cube_map.dimension
         self.continuous = factor.cube_map.levels == 0
         self.size = self.dimension + factor.law.size
-        self.lower = np.append(np.zeros(self.dimension), self.affine.lower)
-        self.upper = np.append(np.ones(self.dimension), self.affine.upper)
+        self._ends = ensemble.unit_bounds(index).T
+        self.lower = np.append(self._ends[0], self.affine.lower)
+        self.upper = np.append(self._ends[1], self.affine.upper)
         self.movable = np.append(self.continuous, np.ones(factor.law.size, bool))
 
     @cached_property
@@ -94,11 +95,11 @@ class FactorCoordinates:
         half = 2 ** int(np.log2(count) - 1)
         unit, probability = self._nodes
         chosen = np.searchsorted(np.cumsum(probability), (np.arange(half) + 0.5) / half)
-        wide = self.factor.cube_map.from_uniform(even_points(self.dimension, half))
+        wide = prior_points(self.factor.cube_map, half)
         unit = np.vstack([unit[np.unique(chosen)], wide])
         levels = np.maximum(self.factor.cube_map.levels, 1)
         steps = (np.minimum(np.floor(unit * levels), levels - 1) + 0.5) / levels
-        unit = np.unique(np.where(self.continuous, np.clip(unit, 0, 1), steps), axis=0)
+        unit = np.unique(np.where(self.continuous, np.clip(unit, *self._ends), steps), axis=0)
         return self.finite(unit)
 
     def neighbours(self, point: Array) -> tuple[Array, Array]:
@@ -131,7 +132,7 @@ class FactorCoordinates:
         steps = np.diag(_STEP * np.minimum(self.spread[: self.dimension], near_face))[
             self.continuous
         ]
-        above, below = np.minimum(unit + steps, 1), np.maximum(unit - steps, 0)
+        above, below = np.clip([unit + steps, unit - steps], *self._ends)
         return np.vstack([unit, above, below]), (above - below).sum(axis=1)
 
     def slopes(self, point: Array) -> Array:

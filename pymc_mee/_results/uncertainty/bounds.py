@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.laws import CubeMap
-from pymc_mee._numerics.problem import Curve
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._utils.typing import Array
 
@@ -22,12 +21,13 @@ class Bounds(NamedTuple):
     upper: Array
 
     @staticmethod
-    def of(curve: Curve) -> "Bounds":
+    def of(ensemble: Ensemble) -> "Bounds":
+        curve = ensemble.curve
         ranges = np.empty((3, curve.n_parameters))
         laws = [(curve.linear.parameters, curve.linear.law)]
-        for factor in curve.factors:
+        for index, factor in enumerate(curve.factors):
             laws.append((factor.affine, factor.law))
-            ranges[:, factor.nonlinear] = _range_of(factor.cube_map)
+            ranges[:, factor.nonlinear] = _range_of(factor.cube_map, *ensemble.unit_bounds(index).T)
         for parameters, law in laws:
             ranges[:, parameters] = law.lower, law.center, law.upper
         return Bounds(*ranges)
@@ -41,10 +41,12 @@ class Bounds(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def _range_of(cube_map: CubeMap) -> tuple[Array, Array, Array]:
+def _range_of(cube_map: CubeMap, low: Array, high: Array) -> tuple[Array, Array, Array]:
     """Search the corners at which a monotone map, or a broken stick, has its extremes."""
-    inside = cube_map.from_uniform(even_points(cube_map.dimension, 32))
+    inside = prior_points(cube_map, 32)
     single = np.eye(1 + cube_map.dimension, cube_map.dimension, -1)
     ends = np.where(cube_map.levels == 0, np.round(inside), inside)  # in each part of a mixture
-    values = cube_map(np.vstack([inside, ends, single, 1 - single]))[0]
+    values = cube_map(
+        np.vstack([inside, low + (high - low) * np.vstack([ends, single, 1 - single])])
+    )[0]
     return np.nanmin(values, 0), values[: len(inside)].mean(0), np.nanmax(values, 0)

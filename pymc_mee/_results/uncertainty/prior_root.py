@@ -4,7 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_mee._numerics.dual.terms import sparse_root
-from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.laws import CubeMap, Law
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import PointEstimate
@@ -77,7 +77,7 @@ def _of_law(law: Law, values: Array) -> Matrix:
 
 def _of_cube_map(cube_map: CubeMap, values: Array) -> Array:
     """Return the root for parameters on nodes. Those that are discrete are held fixed."""
-    points = cube_map(cube_map.from_uniform(even_points(cube_map.dimension, _POINTS)))[0]
+    points = cube_map(prior_points(cube_map, _POINTS))[0]
     low, middle, high = np.quantile(points, [0.16, 0.5, 0.84], axis=0)
     typical = (np.abs(points - middle) <= _TAIL * (high - low) / 2) | (high == low)
     points = points[typical.all(axis=1)] if typical.all(axis=1).mean() > 0.1 else points

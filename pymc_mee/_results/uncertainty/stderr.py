@@ -78,7 +78,7 @@ class Uncertainty:
 
     @cached_property
     def bounds(self) -> Bounds:
-        return Bounds.of(self.estimation.solution.problem.curve)
+        return Bounds.of(self.estimation.solution.ensemble)
 
     @cached_property
     def draws(self) -> ErrorDraws:
