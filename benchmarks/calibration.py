@@ -1,4 +1,4 @@
-"""Coverage of estimate ± 1.96 stderr, and the size of the entropy-ratio test.
+"""Coverage of the 95% intervals, and the size of the entropy-ratio test.
 
 Run ``python benchmarks/calibration.py``; ``--help`` lists the options.
 """
@@ -74,19 +74,16 @@ def simulate(curve, noise, r, rng):
 
 
 def cell(curve, noise, r, runs):
-    """Return percentages. A missing error bar counts as a miss."""
+    """Return percentages."""
     rng = np.random.default_rng([list(CURVES).index(curve), list(NOISES).index(noise), r])
-    truth, scores, rejected = CURVES[curve][2], [], []
+    truth, covered, rejected = CURVES[curve][2], [], []
     for _ in range(runs):
         result = simulate(curve, noise, r, rng)
         table = result.summary()
-        scores.append(((table["estimate"] - np.array(truth)) / table["stderr"]).to_numpy())
-        if curve == "linear" and table["stderr"].notna().all():
-            tests = {"b": truth[1]}, {"b": truth[1], "c": truth[2]}
-            rejected.append([result.entropy_ratio_test(test).pvalue < 0.05 for test in tests])
-    one, two = np.mean(rejected, axis=0) if rejected else (np.nan, np.nan)
-    shares = np.mean(np.abs(scores) < 1.96), np.mean(np.isnan(scores)), one, two
-    return 100 * np.array(shares)
+        covered.append((table["lower"] <= truth) & (table["upper"] >= truth))
+        tests = {"b": truth[1]}, {"a": truth[0], "b": truth[1]}
+        rejected.append([result.entropy_ratio_test(test).pvalue < 0.05 for test in tests])
+    return 100 * np.array([np.mean(covered), *np.mean(rejected, axis=0)])
 
 
 def main():
@@ -104,8 +101,7 @@ def main():
         cells[curve, noise, r] = cell(curve, noise, r, runs)
         print(curve, noise, r, cells[curve, noise, r].round(1), file=sys.stderr, flush=True)
     titles = [
-        "Coverage of estimate ± 1.96 stderr",
-        "Error bars withheld",
+        "Coverage of the 95% intervals",
         "Rejections of one true restriction at the 5% level",
         "Rejections of two true restrictions at the 5% level",
     ]

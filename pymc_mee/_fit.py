@@ -20,6 +20,7 @@ from pymc_mee._utils.arguments import (
     RandomSeed,
     check_count,
     check_executor,
+    check_of,
     check_positive,
     check_share,
     random_generator,
@@ -160,6 +161,7 @@ def sample(
     draws: int = 1000,
     *,
     chains: int = 4,
+    of: str = "ensemble",
     model: pm.Model | None = None,
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
@@ -178,6 +180,8 @@ def sample(
         The number of draws in each chain.
     chains : int, default 4
         The number of chains. All draws are independent.
+    of : {"ensemble", "estimate"}, default "ensemble"
+        As for `Fit.sample`.
     model, tol, start, scales, entropy_weight, time_limit, progressbar, executor
         As for `fit`.
     random_seed : int, sequence of int, Generator or RandomState, optional
@@ -199,6 +203,7 @@ def sample(
     (4, 500)
     """
     draws, chains = check_count("draws", draws), check_count("chains", chains)
+    check_of(of)
     result = fit(
         model,
         tol=tol,
@@ -210,4 +215,4 @@ def sample(
         progressbar=progressbar,
         executor=executor,
     )
-    return result.sample(draws, chains=chains, random_seed=random_seed)
+    return result.sample(draws, chains=chains, of=of, random_seed=random_seed)

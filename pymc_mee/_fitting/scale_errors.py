@@ -7,7 +7,7 @@ import numpy as np
 from pymc_mee._fitting.ascent import differences
 from pymc_mee._fitting.evidence import Evidence
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._fitting.scale_space import ScaleSpace
+from pymc_mee._fitting.rescaling import Rescaling
 from pymc_mee._model.description import Description
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array
@@ -21,29 +21,19 @@ _MOST_PAIRED = 40  # entries, past which their correlations would cost more than
 class ScaleErrors:
     """A Normal law for the flat scales, in the order of ``description.scales``.
 
-    It lives in the coordinates of `space`, whose `values` maps any of them into the bounds, and
-    whose `point` maps back. Automatic half-widths are held fixed.
+    It lives in the coordinates of ``rescaling.space``. Automatic half-widths are held fixed.
     """
 
-    space: ScaleSpace
+    rescaling: Rescaling
     point: Array
     covariance: Array
     prior_share: Array  # of each entry's precision
-
-
-def scale_covariance(estimation: Estimation) -> Array:
-    """Return the covariance of the flat scales, in the coordinates of `scale_errors`."""
-    return scale_errors(estimation).covariance
 
 
 @np.errstate(all="ignore")
 @serial_blas()
 def scale_errors(estimation: Estimation) -> ScaleErrors:
     """Return the law of the scales' errors. It is finite, even on a bound."""
-    if not estimation.description.scales:
-        return ScaleErrors(
-            ScaleSpace(estimation.description), np.zeros(0), np.zeros((0, 0)), np.zeros(0)
-        )
     evidence = Evidence(_with_half_widths(estimation), estimation.resolve)
     rescaling, space, unit = evidence.rescaling, evidence.rescaling.space, evidence.rescaling.unit
     values = space.layout.join(estimation.scales)
@@ -68,7 +58,7 @@ def scale_errors(estimation: Estimation) -> ScaleErrors:
     total = (axes**2 @ np.maximum(bends, 1)) * least
     from_data = np.diag(precision) - from_prior
     root *= unit[:, None]
-    return ScaleErrors(space, point, root @ root.T, np.clip(1 - from_data / total, 0, 1))
+    return ScaleErrors(rescaling, point, root @ root.T, np.clip(1 - from_data / total, 0, 1))
 
 
 def _with_half_widths(estimation: Estimation) -> Description:

@@ -107,6 +107,13 @@ class Description:
         shapes = [x.shape for x in latents]
         return trace(tensors, [x.rv for x in latents], self.givens(scales), shapes=shapes)
 
+    def trace_with_scales(self, tensors: Sequence[Variable]) -> Trace:
+        """Return tensors as a function of θ followed by the flat scales."""
+        parts: list[Latent | Scale] = [*self.latents.values(), *self.scales.values()]
+        return trace(
+            tensors, [x.rv for x in parts], self.overrides, shapes=[x.shape for x in parts]
+        )
+
     def trace_curve(self, scales: Scales) -> Trace:
         """Return φ, with one entry for each row."""
         means = [x.curve for x in self.observations.values()]

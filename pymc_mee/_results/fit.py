@@ -12,7 +12,7 @@ from pytensor.tensor import TensorVariable
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._results.entropies import normalized_entropy
-from pymc_mee._results.export.datatree import Source, sample_tree
+from pymc_mee._results.export.datatree import sample_tree
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.export.text import MAX_ROWS, Report, report
 from pymc_mee._results.goodness import goodness_table
@@ -20,6 +20,7 @@ from pymc_mee._results.moments import EnsembleMoments, free_moments
 from pymc_mee._results.prediction.loo import CrossValidation, cross_validate
 from pymc_mee._results.prediction.predict import predict
 from pymc_mee._results.sensitivity.derivatives import Sensitivity, sensitivity
+from pymc_mee._results.source import Source
 from pymc_mee._results.uncertainty.bootstrap import Bootstrap, bootstrap
 from pymc_mee._results.uncertainty.restriction import (
     EntropyRatioTest,

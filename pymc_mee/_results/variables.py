@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -37,13 +38,24 @@ class FreeVariables:
         names = [x for x in names if FreeVariables.of(estimation, [x]).function.is_affine]
         return FreeVariables.of(estimation, names)
 
-    def nonlinear_parts(self, count: int) -> Iterator[tuple[slice, "FreeVariables"]]:
-        """Yield each variable that is not affine in θ and begins in the first `count` entries."""
-        spans = {} if self.function.is_affine else self.layout.slices
+    @cached_property
+    def with_scales(self) -> Trace:
+        """The same, as a function of θ followed by the flat scales."""
+        description = self.estimation.description
+        return description.trace_with_scales([description.variables[x] for x in self.layout.shapes])
+
+    def nonlinear_parts(self, moved: Array) -> Iterator[tuple[slice, "FreeVariables"]]:
+        """Yield each variable that is not affine in θ or has an entry that scales have `moved`.
+
+        Only the first ``len(moved)`` entries count.
+        """
+        spans = {} if self.function.is_affine and not moved.any() else self.layout.slices
         for name, span in spans.items():
-            part = self if len(spans) == 1 else FreeVariables.of(self.estimation, [name])
-            if span.start < min(count, span.stop) and not part.function.is_affine:
-                yield span, part
+            span = slice(span.start, min(span.stop, len(moved)))
+            if span.start < span.stop and (moved[span].any() or not self.function.is_affine):
+                part = self if len(spans) == 1 else FreeVariables.of(self.estimation, [name])
+                if moved[span].any() or not part.function.is_affine:
+                    yield span, part
 
     def at(self, theta: Array) -> Array:
         return self.function(theta[None])[0]

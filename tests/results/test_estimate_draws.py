@@ -101,3 +101,37 @@ def test_an_unknown_answer_is_refused(decay):
     for call in decay[1].sample, decay[1].predict, decay[1].loo:
         with pytest.raises(mee.ModelError, match='"ensemble" or "estimate"'):
             call(of="posterior")
+
+
+@pytest.mark.parametrize("spread", [lambda h: h, lambda h: pt.softplus(h - 1)])
+def test_scales_have_errors_and_draws_that_leave_the_effects_in_place(spread):
+    rng, group = np.random.default_rng(0), np.arange(200) % 20
+    with pm.Model():
+        tau = pm.Deterministic("tau", spread(pm.HalfNormal("h", 100)))
+        effect = pm.Deterministic("effect", tau * pm.Normal("z", 0, 1, shape=20))
+        observed = rng.normal(0, 2, 20)[group] + rng.normal(0, 0.1, 200)
+        pm.Normal("y", effect[group], pm.HalfNormal("sigma", 100), observed=observed)
+        result = mee.fit(random_seed=0)
+    table = result.summary(["tau", "sigma", "effect"])
+    # The log of a Normal sd from n degrees of freedom has the error 1 / √(2n).
+    relative = (table.stderr / table.estimate)[["tau", "sigma"]]
+    np.testing.assert_allclose(relative, [38**-0.5, 358**-0.5], rtol=0.05)
+    row = table.loc["sigma"]
+    assert row.upper / row.estimate == pytest.approx(np.exp(1.96 * relative["sigma"]), rel=1e-3)
+    np.testing.assert_allclose(np.diag(result.cov(["tau", "sigma", "effect"])), table.stderr**2)
+
+    tree = result.sample(of="estimate", random_seed=0)
+    drawn = flat(tree, ["tau", "sigma", "effect"])
+    np.testing.assert_allclose(drawn.std(axis=0), table.stderr, rtol=0.08)
+    noise = tree.posterior_predictive["y"].values - tree.posterior["effect"].values[..., group]
+    assert np.corrcoef(noise.std(axis=-1).ravel(), drawn[:, 1])[0, 1] > 0.6
+
+
+def test_the_estimate_follows_data_far_into_a_priors_tail():
+    x = np.linspace(0, 3, 100)
+    observed = 2 / (1 + np.exp(-2 * (x - 1.5))) + np.random.default_rng(0).normal(0, 0.003, 100)
+    with pm.Model():
+        pm.Normal("y", 2 * pt.sigmoid(pm.Normal("b", 0, 0.1) * (x - 1.5)), 0.003, observed=observed)
+        row = mee.fit(random_seed=0).summary().loc["b"]
+    assert row.estimate == pytest.approx(2, abs=0.01)
+    assert row.lower < row.estimate < row.upper

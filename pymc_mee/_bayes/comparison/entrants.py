@@ -1,7 +1,6 @@
 """The two kinds of result that can be compared, each able to predict a fold without seeing it."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +11,11 @@ from scipy.stats import ks_2samp
 from pymc_mee._bayes.held_out import HeldOutModel
 from pymc_mee._bayes.refit import PosteriorRefit
 from pymc_mee._distributions.balance_ops import AutoBalanceRV
-from pymc_mee._graphs.tracing import Trace
 from pymc_mee._model.read import resolve_model
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
 from pymc_mee._model.support import check_transform
-from pymc_mee._results.export.datatree import Source
 from pymc_mee._results.prediction.folds import Refitter, measured_rows
-from pymc_mee._results.prediction.loo import without
+from pymc_mee._results.source import Source
 from pymc_mee._utils.axes import SAMPLE_DIMS, Axes
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
@@ -39,26 +36,23 @@ class FitEntrant:
     """A maximum entropy fit. Scales that Bayes would infer in each fold are set afresh too."""
 
     def __init__(self, source: Source) -> None:
-        self._source, estimation = source, source.estimation
+        estimation = source.estimation
         self.estimation, description = estimation, estimation.description
         self.rows, self.observed = description.rows, description.observed
         self.measured = measured_rows(estimation)
-        self._refitter = Refitter(estimation, refit_scales=bool(description.scales))
+        self._refitter = Refitter(source, refit_scales=bool(description.scales))
         self.is_slow = self._refitter.refit_scales
         self.held_fixed = [] if self.is_slow else description.automatic
 
-    @cached_property
-    def _curve(self) -> Trace:
-        return self.estimation.description.trace_curve(self.estimation.scales)
-
     def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
-        source = without(self._source, self._refitter, rows)
-        refit = source.estimation
-        curve = refit.description.trace_curve(refit.scales) if self.is_slow else self._curve
-        theta, noise = source.draw(count, rng), refit.solution.problem.noise.take(rows)
-        draws = np.vstack([curve(theta[chunk])[:, rows] for chunk in chunks(count, curve.size)])
-        draws += noise.draw(np.broadcast_to(0.0, draws.shape), rng)
-        return Prediction(source.curve[rows] + noise.center, draws)
+        source = self._refitter.without(rows)
+        description = source.estimation.description
+        curve = source.trace(description, [description.variables[x] for x in self.rows.shapes])
+        drawn = source.draw(count, rng)
+        draws = np.vstack([curve(drawn[chunk])[:, rows] for chunk in chunks(count, curve.size)])
+        draws += source.noise(lambda scales: description.noise(scales).take(rows))(drawn, rng)
+        center = source.estimation.solution.problem.noise.center
+        return Prediction((source.curve + center)[rows], draws)
 
 
 class PosteriorEntrant:

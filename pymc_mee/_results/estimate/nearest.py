@@ -25,12 +25,12 @@ class PointEstimate:
     places: dict[int, Array]  # where each factor of those blocks lies on its cube
     at_bound: Array  # whether the search stopped at each parameter's bound
 
-    def refitted(self, solution: Solution, near: Array | None = None) -> "PointEstimate":
-        """Return the estimate for changed data, in the blocks of the factors `near` if given.
+    def refitted(self, solution: Solution, rows: Array | None = None) -> "PointEstimate":
+        """Return the estimate for changed data, searching only the blocks of the flagged `rows`.
 
         The search starts from this one, so components that are alike keep their labels.
         """
-        return _search(solution, self.curve, self, near)
+        return _search(solution, self.curve, self, rows)
 
 
 def point_estimate(estimation: Estimation) -> PointEstimate:
@@ -44,7 +44,7 @@ def point_estimate(estimation: Estimation) -> PointEstimate:
 @np.errstate(all="ignore")
 @serial_blas()
 def _search(
-    solution: Solution, curve: Trace | None, previous: PointEstimate | None, near: Array | None
+    solution: Solution, curve: Trace | None, previous: PointEstimate | None, rows: Array | None
 ) -> PointEstimate:
     theta = solution.mean.copy()
     estimate = PointEstimate(theta, curve, [], {}, np.zeros(len(theta), bool))
@@ -56,7 +56,7 @@ def _search(
         own = [solution.problem.curve.factors[index].nonlinear for index in block.factors]
         if not any(bends[parameters].any() for parameters in own):
             continue
-        if not len(block.rows) or (near is not None and not np.isin(block.factors, near).any()):
+        if not len(block.rows) or (rows is not None and not rows[block.rows].any()):
             continue
         factors = [FactorCoordinates(solution.ensemble, i, block.rows) for i in block.factors]
         projection = Projection(solution, block, factors)

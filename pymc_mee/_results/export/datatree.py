@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 
@@ -11,13 +10,11 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from scipy import sparse
 
-from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._model.layout import Layout
-from pymc_mee._numerics.laws import Law
 from pymc_mee._results.export.saved import mee_group
-from pymc_mee._results.uncertainty.stderr import Uncertainty
-from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE
+from pymc_mee._results.source import NoiseDraws, Source
+from pymc_mee._utils.arguments import ENSEMBLE
 from pymc_mee._utils.axes import SAMPLE_DIMS
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
@@ -26,40 +23,13 @@ from pymc_mee._utils.typing import Array
 MAX_NUMBERS = 2**30  # in one DataTree: 8 GiB
 
 
-@dataclass(frozen=True)
-class Source:
-    """What draws come from: P* or, given its `uncertainty`, the estimate's error."""
-
-    estimation: Estimation
-    uncertainty: Uncertainty | None = None
-
-    @property
-    def name(self) -> str:
-        return ENSEMBLE if self.uncertainty is None else ESTIMATE
-
-    @property
-    def curve(self) -> Array:
-        """The ensemble's mean curve, or the estimate's."""
-        if self.uncertainty is None:
-            return self.estimation.solution.fitted
-        return self.uncertainty.linear.values
-
-    def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """Return draws of θ, as rows."""
-        if self.uncertainty is None:
-            return self.estimation.solution.ensemble.draw(count, rng)
-        return self.uncertainty.draws(count, rng)
-
-
 def sample_tree(source: Source, draws: int, chains: int, rng: np.random.Generator) -> xr.DataTree:
     """Draw the variables and the observations, and add the data and the `mee` group."""
     estimation, description = source.estimation, source.estimation.description
     tensors = {**description.free, **description.deterministics}
-    noise, tilt = estimation.solution.problem.noise, estimation.solution.noise_tilt
-    tilt = tilt if source.name == ENSEMBLE else np.zeros(noise.size)
-    posterior, predictive = draw_groups(
-        source, description, tensors, noise, tilt, (chains, draws), rng
-    )
+    tilt = estimation.solution.noise_tilt if source.name == ENSEMBLE else 0.0
+    noise = source.noise(description.noise, tilt)
+    posterior, predictive = draw_groups(source, description, tensors, noise, (chains, draws), rng)
     observed = {name: x.values.copy() for name, x in description.observations.items()}
     return assemble(
         source.name,
@@ -75,15 +45,13 @@ def draw_groups(
     source: Source,
     description: Description,
     tensors: Mapping[str, Variable],
-    noise: Law,
-    tilt: Array,
+    noise: NoiseDraws,
     size: tuple[int, int],
     rng: np.random.Generator,
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """Return draws of `tensors`, and of the observed variables with `noise` at `tilt`."""
-    estimation = source.estimation
+    """Return draws of `tensors`, and of the observed variables with their `noise`."""
     means = {name: x.curve for name, x in description.observations.items()}
-    function = description.trace([*tensors.values(), *means.values()], estimation.scales)
+    function = source.trace(description, [*tensors.values(), *means.values()])
     outputs = Layout(dict(zip([*tensors, *means], function.shapes, strict=True)), description.axes)
     shapes = {**outputs.shapes, **description.rows.shapes}
     count, width = math.prod(size), max(1, sum(map(math.prod, shapes.values())))
@@ -98,10 +66,9 @@ def draw_groups(
     arrays = {name: np.empty((count, *shape)) for name, shape in shapes.items()}
     for chunk in chunks(count, width):
         values = outputs.split(function(theta[chunk]))
-        tilts = np.broadcast_to(tilt, (len(theta[chunk]), description.rows.size))
         for name in tensors:
             arrays[name][chunk] = values[name]
-        for name, errors in description.rows.split(noise.draw(tilts, rng)).items():
+        for name, errors in description.rows.split(noise(theta[chunk], rng)).items():
             aligned = np.expand_dims(
                 values[name], tuple(range(1, 1 + errors.ndim - values[name].ndim))
             )

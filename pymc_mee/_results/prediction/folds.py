@@ -9,12 +9,11 @@ import numpy as np
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._fitting.solve_model import solve_model
-from pymc_mee._model.description import Scales
 from pymc_mee._model.layout import Layout
 from pymc_mee._model.row_labels import read_row_labels
-from pymc_mee._numerics.laws import Law
-from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._numerics.solver.omission import Omission
+from pymc_mee._results.source import Source
+from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._utils.errors import ConvergenceError, ModelError
 from pymc_mee._utils.indexing import group_by
 from pymc_mee._utils.typing import Array
@@ -64,23 +63,28 @@ def assign_folds(
 class Refitter:
     """Fits a model without some rows, at the full data's scales or with those set afresh."""
 
-    def __init__(self, estimation: Estimation, refit_scales: bool) -> None:
-        self.estimation = estimation
-        self.refit_scales = refit_scales and bool(estimation.scales)
+    def __init__(self, source: Source, refit_scales: bool) -> None:
+        self._source, self.estimation = source, source.estimation
+        self.refit_scales = refit_scales and bool(source.estimation.scales)
 
     @cached_property
     def omission(self) -> Omission:
         full = self.estimation
         return Omission(full.solution, full.tol, full.seed, full.time_limit)
 
-    def without(self, rows: Array) -> tuple[Ensemble, Law, Scales]:
-        """Return P*, the reference law of the noise and the scales."""
-        full = self.estimation
+    def without(self, rows: Array) -> Source:
+        """Return the same answer from the fit without `rows`."""
+        full, uncertainty = self.estimation, self._source.uncertainty
         try:
-            if not self.refit_scales:
-                return self.omission.without(rows), full.solution.problem.noise, full.scales
-            refit = self._from_scratch(rows)
-            return refit.solution.ensemble, refit.solution.problem.noise, refit.scales
+            if self.refit_scales:
+                refit = self._from_scratch(rows)
+                return Source(refit, uncertainty and Uncertainty.of(refit))
+            refit = replace(full, solution=self.omission.without(rows))
+            if uncertainty is None:
+                return Source(refit)
+            blocks = self.omission.block_of_row
+            estimate = uncertainty.estimate.refitted(refit.solution, np.isin(blocks, blocks[rows]))
+            return Source(refit, Uncertainty.of(refit, estimate))
         except (ConvergenceError, ModelError) as error:
             others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
             error.args = (f"Without {full.description.rows.label(rows[0])}{others}: {error}",)

@@ -1,14 +1,13 @@
 """Cross-validation of a fit, by solving again without each fold."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from pymc_mee._results.export.datatree import Source
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.prediction.folds import (
     DEFAULT_FOLDS,
@@ -16,7 +15,7 @@ from pymc_mee._results.prediction.folds import (
     assign_folds,
     measured_rows,
 )
-from pymc_mee._results.uncertainty.stderr import Uncertainty
+from pymc_mee._results.source import Source
 from pymc_mee._utils.parallel import map_with_progress
 from pymc_mee._utils.typing import Array
 
@@ -80,16 +79,14 @@ def cross_validate(
     """Predict each measured row from the fit without its fold."""
     estimation = source.estimation
     layout, measured = estimation.description.rows, measured_rows(estimation)
-    refitter = Refitter(estimation, refit_scales)
+    refitter = Refitter(source, refit_scales)
     blocks = refitter.omission.block_of_row
     if folds is None:
         folds = layout.size + 1 if _is_affordable(refitter, blocks[measured]) else DEFAULT_FOLDS
     held_out = assign_folds(folds, layout, measured, blocks, rng)
 
     predicted, numbers = np.full(layout.size, np.nan), np.full(layout.size, -1)
-    results = map_with_progress(
-        partial(_predict, source, refitter), held_out, progressbar, executor
-    )
+    results = map_with_progress(partial(_predict, refitter), held_out, progressbar, executor)
     for number, (rows, values) in enumerate(zip(held_out, results, strict=True)):
         predicted[rows], numbers[rows] = values, number
     return CrossValidation(
@@ -110,24 +107,5 @@ def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
     return bool(np.bincount(blocks).max() <= (_SMALL_LINEAR if small else _OTHER))
 
 
-def without(source: Source, refitter: Refitter, rows: Array) -> Source:
-    """Return the same answer from the fit without some rows."""
-    full = source.estimation
-    if refitter.refit_scales:
-        refit = refitter._from_scratch(rows)
-        return Source(refit, source.uncertainty and Uncertainty.of(refit))
-    weights = full.solution.problem.weights.copy()
-    weights[rows] = 0
-    solution = full.resolve(replace(full.solution.problem, weights=weights), start=full.solution)
-    refit = replace(full, solution=solution)
-    return Source(
-        refit,
-        source.uncertainty
-        and Uncertainty.of(refit, source.uncertainty.estimate.refitted(solution)),
-    )
-
-
-def _predict(source: Source, refitter: Refitter, rows: Array) -> Array:
-    if source.uncertainty is None:
-        return refitter.without(rows)[0].fitted[rows]
-    return without(source, refitter, rows).curve[rows]
+def _predict(refitter: Refitter, rows: Array) -> Array:
+    return refitter.without(rows).curve[rows]

@@ -14,10 +14,11 @@ from pymc_mee._distributions.noise import read_noise
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._graphs.noise_bounds import align_noise
 from pymc_mee._graphs.traversal import sources
-from pymc_mee._model.description import Description
+from pymc_mee._model.description import Description, Scales
 from pymc_mee._model.new_data import with_data
 from pymc_mee._numerics.laws import Exact, Law, join_laws
-from pymc_mee._results.export.datatree import Source, assemble, constant_data, draw_groups
+from pymc_mee._results.export.datatree import assemble, constant_data, draw_groups
+from pymc_mee._results.source import Source
 from pymc_mee._utils.arguments import select_names
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.user_data import as_columns
@@ -43,19 +44,18 @@ def predict(
     deterministics = {name: x for name, x in new.deterministics.items() if name in wanted}
     if var_names is None and data:
         deterministics = _computable(deterministics, new, estimation, data)
-    parts = [
-        (np.arange(span.start, span.stop), _noise_law(name, noise[name], new, estimation))
-        for name, span in new.rows.slices.items()
-    ]
-    variables, observed = draw_groups(
-        source,
-        new,
-        {**new.free, **deterministics},
-        join_laws(parts),
-        np.zeros(new.rows.size),
-        size,
-        rng,
-    )
+
+    def noise_at(scales: Scales) -> Law:
+        spans = new.rows.slices.items()
+        return join_laws(
+            [
+                (np.arange(x.start, x.stop), _noise_law(k, noise[k], new, fitted, scales))
+                for k, x in spans
+            ]
+        )
+
+    tensors = {**new.free, **deterministics}
+    variables, observed = draw_groups(source, new, tensors, source.noise(noise_at), size, rng)
     return assemble(
         source.name,
         posterior=variables[list(new.free)],
@@ -88,7 +88,7 @@ def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
     return dict.fromkeys(names, True) | dict(noise)
 
 
-def _noise_law(name: str, noise: Any, new: Description, estimation: Estimation) -> Law:
+def _noise_law(name: str, noise: Any, new: Description, fitted: Description, scales: Scales) -> Law:
     shape, size = new.rows.shapes[name], new.observations[name].values.size
     if not isinstance(noise, bool | np.bool_):
         align = partial(new.axes.align, name=name, shape=shape, what="The noise bounds")
@@ -97,12 +97,11 @@ def _noise_law(name: str, noise: Any, new: Description, estimation: Estimation) 
     if not noise:
         return Exact(np.zeros(size))
     try:
-        return new.noise_of(name, estimation.scales)
+        return new.noise_of(name, scales)
     except ModelError as error:
-        fitted = estimation.description
         if shape == fitted.rows.shapes[name]:
             raise
-        law = fitted.noise_of(name, estimation.scales)
+        law = fitted.noise_of(name, scales)
         alike = all(np.all(x == x[0]) for x in (law.center, law.scale, law.lower, law.upper))
         if alike and not law.groups and not _uses_new_data(name, new):
             return law.take(np.zeros(size, int))

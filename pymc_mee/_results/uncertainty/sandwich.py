@@ -13,7 +13,6 @@ import numpy as np
 from scipy import sparse, special
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.row_labels import read_row_labels
 from pymc_mee._results.goodness import standardized
 from pymc_mee._results.uncertainty.linearization import Linearization, Response
@@ -159,12 +158,8 @@ class Sandwich:
     def effects(self) -> list[slice]:
         """The latents whose spread is a fitted scale."""
         description = self._estimation.description
-        scales = {scale.rv for scale in description.scales.values()}
-        spreads = {name: description.spreads.get(x.rv) for name, x in description.latents.items()}
         return [
-            description.parameters.slices[name]
-            for name, spread in spreads.items()
-            if spread is not None and not scales.isdisjoint(sources([spread]))
+            x for x in description.parameters.slices.values() if description.random_effects[x].any()
         ]
 
     def chunks(self, count: int) -> Iterator[slice]:

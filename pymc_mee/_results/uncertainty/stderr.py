@@ -17,6 +17,7 @@ from pymc_mee._results.uncertainty.draws import ErrorDraws
 from pymc_mee._results.uncertainty.linearization import Linearization
 from pymc_mee._results.uncertainty.prior_root import is_discrete
 from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
+from pymc_mee._results.uncertainty.scales import ScaleUncertainty
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array, Matrix
@@ -31,6 +32,7 @@ FLAT = "flat in the parameters"
 MAX_COVARIANCE = 2**14  # rows of a covariance matrix: 2 GiB
 _PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 of one
 _DRAWS, _FEWEST_DRAWS, _DRAWN_NUMBERS = 1024, 64, 2**23  # that carry an interval through a function
+_NEGLIGIBLE = 1e-6  # the share of a variance below which the scales' part is only rounding
 _REACH = 1.8  # in sds; those draws are widened until the interval ends within it
 
 
@@ -93,6 +95,18 @@ class Uncertainty:
             flags[factor.nonlinear] = is_discrete(factor.cube_map)
         return flags
 
+    @cached_property
+    def scales(self) -> ScaleUncertainty | None:
+        return ScaleUncertainty(self.estimation) if self.estimation.description.scales else None
+
+    def _in_scales(self, variables: FreeVariables, slopes: Matrix) -> Array:
+        """Return the slopes in the scales' coordinates, for the entries that have `slopes` in θ."""
+        if self.scales is None:
+            return np.zeros((slopes.shape[0], 0))
+        found = self.scales.slopes(variables.with_scales, self.draws.center)[: slopes.shape[0]]
+        found[np.ix_(abs(slopes).sum(axis=1) > 0, self.scales.reshapes)] = 0
+        return np.nan_to_num(found)
+
     @np.errstate(all="ignore")
     def errors(
         self, variables: FreeVariables, ci_prob: float = 0.95, count: int | None = None
@@ -100,29 +114,39 @@ class Uncertainty:
         """Return the errors of the variables' entries, or of only the first `count`."""
         theta = self.estimate.theta
         values, slopes = variables.at(theta)[:count], variables.slopes(theta)[:count]
+
+        def involves(flags: Array) -> Array:
+            return abs(slopes) @ flags.astype(float) > 0
+
         noise, prior, dof, nominal = self.sandwich.variances(slopes)
-        variance = noise + prior
+        variance, in_scales = noise + prior, self._in_scales(variables, slopes)
+        at_bound, moved = involves(self.estimate.at_bound), np.zeros(len(values), bool)
+        if self.scales is not None:
+            added = np.sum(in_scales @ self.scales.covariance * in_scales, axis=1)
+            moved = added > _NEGLIGIBLE * variance
+            alone = (in_scales * self.scales.sd) ** 2
+            prior += added * np.nan_to_num(alone @ self.scales.prior_share / alone.sum(axis=1))
+            at_bound |= alone @ self.scales.at_bound > variance
+            dof = np.fmin(dof * (1 + added / variance) ** 2, np.inf)
+            variance += added
         reach = special.stdtrit(dof, (1 + ci_prob) / 2)
         room = self._room(slopes)
         ends = values + np.clip(np.outer([-1, 1], reach * np.sqrt(variance)), *room)
         share = np.where(variance > 0, prior / variance, 0)
 
-        def involves(flags: Array) -> Array:
-            return abs(slopes) @ flags.astype(float) > 0
-
         flat = np.zeros(len(values), bool)
-        for span, part in variables.nonlinear_parts(len(values)):
-            own = slice(span.start, min(span.stop, len(values)))
-            flat[own] = ~involves(np.ones(len(theta)))[own]
-            ends[:, own], rough = self._curved_ends(part, reach[own], variance[own], ci_prob)
-            variance[own] = np.where(flat[own], rough, variance[own])
+        for span, part in variables.nonlinear_parts(moved):
+            flat[span] = ~(involves(np.ones(len(theta))) | moved)[span]
+            tangent = in_scales[span], reach[span], variance[span]
+            ends[:, span], rough = self._curved_ends(part, *tangent, ci_prob)
+            variance[span] = np.where(flat[span], rough, variance[span])
 
         stepwise = involves(self.discrete)
         only_stepwise = stepwise & ~involves(~self.discrete)
         variance[only_stepwise] = share[only_stepwise] = ends[:, only_stepwise] = np.nan
         pressed = involves(self.bounds.hugged_by(self.estimation.solution.ensemble))
         pressed &= np.abs(room).min(axis=0) < _PRESSING * np.sqrt(nominal)
-        at_bound = involves(self.estimate.at_bound) | pressed
+        at_bound |= pressed
         remarks = [
             *((text, involves(entries)) for text, entries in self._misfits),
             (FROM_PRIOR, share > 0.5),
@@ -144,7 +168,11 @@ class Uncertainty:
                 f"The covariance of {size:,} entries is past the limit of {MAX_COVARIANCE:,}. "
                 "Name fewer variables in `var_names`, or a Deterministic of the entries you need."
             )
-        covariance = self.sandwich.covariance(variables.slopes(self.estimate.theta))
+        slopes = variables.slopes(self.estimate.theta)
+        covariance = self.sandwich.covariance(slopes)
+        if self.scales is not None:
+            in_scales = self._in_scales(variables, slopes)
+            covariance += in_scales @ self.scales.covariance @ in_scales.T
         stderr = self.errors(variables).stderr
         covariance[np.isnan(stderr)] = covariance[:, np.isnan(stderr)] = np.nan
         np.fill_diagonal(covariance, stderr**2)
@@ -160,7 +188,7 @@ class Uncertainty:
         return np.array([np.fmin(least, 0), np.fmax(most, 0)]) * (1 - 1e-12)
 
     def _curved_ends(
-        self, part: FreeVariables, reach: Array, variance: Array, ci_prob: float
+        self, part: FreeVariables, in_scales: Array, reach: Array, variance: Array, ci_prob: float
     ) -> tuple[Array, Array]:
         """Carry the tangent's intervals through a nonlinear function, by matching ranks in draws.
 
@@ -172,9 +200,16 @@ class Uncertainty:
         values, slopes = part.at(theta)[:size], part.slopes(theta)[:size]
 
         def changes(widening: float) -> tuple[Array, Array]:
-            drawn = self.draws.folded(count, np.random.default_rng(self.estimation.seed), widening)
-            change = np.nan_to_num(part.function(drawn)[:, :size] - values)
-            return np.sort(slopes @ (drawn - self.draws.center).T), np.sort(change.T)
+            rng, scales = np.random.default_rng(self.estimation.seed), self.scales
+            drawn = self.draws.folded(count, rng, widening)
+            tangent = slopes @ (drawn - self.draws.center).T
+            if scales is None:
+                found = part.function(drawn)
+            else:
+                points = np.where(in_scales.any(0), scales.draw(count, rng, widening), scales.point)
+                tangent += in_scales @ (points - scales.point).T
+                found = part.with_scales(scales.joined(drawn, points))
+            return np.sort(tangent), np.sort(np.nan_to_num(found[:, :size] - values).T)
 
         tangent, change = changes(max(1, reach.max() / _REACH))
         half_width, rough = reach * np.sqrt(variance), np.zeros(size)
