@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pymc_mee._fitting.record import noise_weight
 from pymc_mee._fitting.solve_model import resume, solve_model
+from pymc_mee._model.conditions import require_conditions
 from pymc_mee._model.description import Description
 from pymc_mee._model.read import read_model, resolve_model
 from pymc_mee._numerics.solver import solve
@@ -120,6 +121,7 @@ def fit(
         progressbar=progressbar,
         executor=executor,
     )
+    require_conditions(description, estimation.scales, estimation.solution.ensemble.draw)
     return Fit(estimation)
 
 

@@ -14,6 +14,7 @@ from pytensor.scalar import Neg
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
+from pymc_mee._distributions.closed_forms import as_mv_normal
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, rebuild, sources
 from pymc_mee._model.snapshot import Snapshot
@@ -28,6 +29,8 @@ _LOCATION_SCALE = (
     (pm.Logistic, 0, 1),
     (pm.Cauchy, 0, 1),
     (pm.Gumbel, 0, 1),
+    (pm.Moyal, 0, 1),
+    (pm.SkewNormal, 0, 1),
     (pm.StudentT, 1, 2),
     (pm.HalfNormal, 0, 1),
     (pm.HalfCauchy, None, 0),
@@ -106,6 +109,7 @@ class Separation:
 
     def _separate(self, name: str, rv: Variable) -> Variable:
         """Return a tensor with the law of `rv`, built on latents that it records."""
+        rv = as_mv_normal(rv) if self._varies(*rv.owner.inputs) else rv
         node, shape = rv.owner, self._shape(rv)
         if isinstance(node.op, RandomWalkRV) and node.op.ndim_supp == 1:
             start, steps = (self._separate(name, part) for part in node.inputs[:2])
