@@ -24,6 +24,7 @@ _CHUNK_NUMBERS = 2**22
 _MOST_COMPRESSED, _COMPRESSED_NUMBERS = 1500, 2**25
 _EXACT_DOF_NUMBERS = 2**24  # past this work, many functions of few parameters take their dof
 _ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
+_MOST_INFLATION = 1 / 0.6  # of the unbiased variance by HC3, reached at a leverage of 0.4
 _FEWEST_DOF = 5  # with fewer residuals, the stated noise is the better guess
 _REFUTED = 0.01  # unless they are this unlikely under it
 # Satterthwaite's count is raised by this, as HC3 errs on the wide side. It gives 93 to 95%
@@ -140,7 +141,8 @@ class Sandwich:
                 np.maximum(1 - h, 1 - _ABSORBED) for h in (linear.leverage, linear.stated_leverage)
             )
             # A few rows often bear most of a curve's leverage, where HC3 overstates the error.
-            to_hc2 = measured * np.where(linear.curved, np.sqrt(plain), 1)
+            excess = np.where(linear.curved, plain, np.minimum(spare * _MOST_INFLATION, 1))
+            to_hc2 = measured * np.sqrt(excess)
             own, gap = map(sparse.diags_array, to_hc2 * [self._pulls / spare, linear.gap / plain])
             return own + stated, gap
         rows = np.flatnonzero(measured)
