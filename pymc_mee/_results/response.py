@@ -18,9 +18,12 @@ def mean_response(solution: Solution, slopes: Matrix) -> Array:
         if (outputs := np.flatnonzero(np.diff(own.indptr))).size:
             loading = sparse.block_diag(list(map(sparse.coo_array, block.loadings)), format="csr")
             loading.resize(block.hessian.matrix.shape[1], len(block.parameters))
-            zeros = np.zeros((len(block.rows), len(outputs)))
-            solved = block.hessian.solve(zeros, dense(loading @ own[outputs].T))[0]
-            response[np.ix_(outputs, block.rows)] = solved.T
+            shifts, size = loading @ own[outputs].T, len(block.rows)
+            if size < len(outputs):  # one solve for each row or for each output, whichever is fewer
+                solved = shifts.T @ block.hessian.solve(np.eye(size))[1]
+            else:
+                solved = block.hessian.solve(np.zeros((size, len(outputs))), dense(shifts))[0].T
+            response[np.ix_(outputs, block.rows)] = solved
     return response
 
 

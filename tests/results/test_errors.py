@@ -11,6 +11,7 @@ from statsmodels.regression.linear_model import OLS
 
 import pymc_mee as mee
 from benchmarks import regimes
+from pymc_mee._results.uncertainty import sandwich
 
 X = np.linspace(0, 3, 40)
 DESIGN = np.c_[X**0, X, np.sin(3 * X)]
@@ -363,3 +364,19 @@ def test_a_parameter_may_be_named_like_a_dim_of_the_interval(name):
     else:
         expected = np.quantile(resampled.estimate[name].values, [0.1, 0.9], axis=0)
         np.testing.assert_allclose(resampled.interval(0.8)[name], expected)
+
+
+def test_the_errors_of_very_many_entries_come_from_draws(monkeypatch):
+    rng, group = np.random.default_rng(0), np.arange(4000) % 1000
+    x = rng.normal(size=4000)
+    with pm.Model():
+        line = pm.Normal("level", 0, 0.5, shape=1000)[group] + pm.Normal("slope", 0, 5) * x
+        pm.Normal("y", line, 1, observed=rng.normal(0, 0.5, 1000)[group] + rng.normal(x))
+        result = mee.fit()
+    exact = result.summary()
+    monkeypatch.setattr(sandwich, "_EXACT_NUMBERS", 0)
+    monkeypatch.setattr(sandwich, "_MOST_COMPRESSED", 0)
+    sampled = mee.Fit(result._estimation).summary()
+    assert np.std(sampled.stderr / exact.stderr) < 0.04
+    assert sampled.note.str.contains("random draws").sum() == 1000
+    assert sampled.stderr["slope"] == pytest.approx(exact.stderr["slope"])

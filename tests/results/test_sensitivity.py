@@ -201,3 +201,18 @@ def test_zeros_that_separate_terms_are_refused():
         result = mee.fit()
     with pytest.raises(mee.ModelError, match="Zeros in 'indicators'"):
         result.sensitivity("indicators")
+
+
+def test_data_that_move_a_jump_are_refused_but_a_kink_is_not():
+    x = np.arange(10) + 0.5
+
+    def shifted(above):
+        with pm.Model():
+            gap = pm.Data("x", x) - pm.Uniform("place", 0, 10)
+            curve = pt.switch(gap < 0, 0.0, above(gap))
+            mee.Balance("y", curve, noise=0.3, observed=np.where(x > 4, above(x - 4), 0))
+            return mee.fit(random_seed=0).sensitivity("x").mean["x"]["place"].sum()
+
+    with pytest.raises(mee.ModelError, match="jumps at a place that depends on 'x'"):
+        shifted(lambda gap: 1 + 0 * gap)
+    assert shifted(lambda gap: gap) == pytest.approx(1, abs=0.02)  # the kink moves with all of x

@@ -11,7 +11,7 @@ from pytensor.tensor import TensorType, TensorVariable
 
 from pymc_mee._graphs.ops.curve_graph import CurveGraph
 from pymc_mee._graphs.ops.host import HostOp
-from pymc_mee._graphs.tracing import trace
+from pymc_mee._graphs.tracing import Trace, trace
 from pymc_mee._graphs.traversal import moved_by_first_input
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
@@ -24,12 +24,26 @@ _JUMP = 1e-6  # of φ's range, far more than a continuous φ changes over that d
 
 def steps_in(graph: FrozenFunctionGraph) -> list[Variable]:
     """Return the variables that are piecewise constant in θ, such as comparisons."""
-    steps = []
-    for node, _ in moved_by_first_input(graph):
-        rounds = isinstance(getattr(node.op, "scalar_op", None), (*_ROUNDING, ps.Sign))
-        tensors = (x for x in node.outputs if isinstance(x.type, TensorType))
-        steps += [x for x in tensors if rounds or not x.dtype.startswith("float")]
-    return steps
+    return [x for node, _ in moved_by_first_input(graph) for x in node.outputs if is_step(x)]
+
+
+def is_step(variable: Variable) -> bool:
+    """Whether a computed variable is piecewise constant in what it is computed from."""
+    if variable.owner is None or not isinstance(variable.type, TensorType):
+        return False
+    rounds = isinstance(getattr(variable.owner.op, "scalar_op", None), (*_ROUNDING, ps.Sign))
+    return rounds or not variable.dtype.startswith("float")
+
+
+def jumps_between(function: Trace, size: int, near: Array, far: Array) -> bool:
+    """Whether the first `size` outputs jump where the others step, on chords between two rows."""
+    start = function(near)
+    for _ in range(_HALVINGS):
+        middle = (near + far) / 2
+        crossed = (function(middle) != start)[:, size:].any(axis=1, keepdims=True)
+        near, far = np.where(crossed, near, middle), np.where(crossed, middle, far)
+    gaps = np.abs(function(near) - function(far))[:, :size]
+    return bool(np.any(gaps > _JUMP * np.nanmax(np.ptp(start[:, :size], axis=0))))
 
 
 def unless_jumping(
@@ -55,16 +69,10 @@ class RequireContinuous(HostOp):
         [graph], (lower, upper, *data, result) = self.graphs, values
         givens = dict(zip(graph.inputs[1:], data, strict=True))
         function = trace(graph.outputs, graph.inputs[:1], givens, shapes=[lower.shape])
-        size = np.prod(function.shapes[0], dtype=int)
+        size = int(np.prod(function.shapes[0]))
         near, far = np.random.default_rng(0).uniform(lower, upper, (2, _CHORDS, len(lower)))
         near[0], far[0] = lower, upper
-        start = function(near)
-        for _ in range(_HALVINGS):
-            middle = (near + far) / 2
-            crossed = (function(middle) != start)[:, size:].any(axis=1, keepdims=True)
-            near, far = np.where(crossed, near, middle), np.where(crossed, middle, far)
-        gaps = np.abs(function(near) - function(far))[:, :size]
-        if np.any(gaps > _JUMP * np.ptp(start[:, :size], axis=0).max()):
+        if jumps_between(function, size, near, far):
             raise ModelError(
                 "`phi`, or a derivative of it, jumps at a place that depends on a tensor inside "
                 "it, so the gradient in that tensor cannot be computed. Smooth the step, as with "

@@ -4,6 +4,7 @@ The model's own functions are differenced in the data. Their moments are taken o
 fit, so nothing is solved or integrated again.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.ops.jumps import is_step, jumps_between
 from pymc_mee._graphs.tracing import Trace
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description
@@ -27,6 +29,7 @@ from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import normalized
 
 _PROBES = 16  # draws of θ, on which it is found which entries reach which rows
+_CHORDS = 32  # between draws of θ, on which jumps are sought
 _PROBE_NUMBERS = 2**19
 _COUPLING = 1e-5  # of terms, relative to their own changes
 _NEGLIGIBLE = 1e-13  # the probability of all the nodes that are left out
@@ -65,6 +68,7 @@ class DataEffect:
     def of(self, name: str) -> Effect:
         description = self._estimation.description
         data = MovedData(description, self._scales, name)
+        self._require_no_jump(name)
         if description.data[name] in sources(x.rv for x in description.latents.values()):
             effect = self._through_priors(data)
         else:
@@ -78,6 +82,31 @@ class DataEffect:
                 "there. Leave that name out."
             )
         return effect
+
+    def _require_no_jump(self, name: str) -> None:
+        """Refuse data that move a jump in the curve, which no difference on the nodes can see."""
+        description = self._estimation.description
+        curves = [x.curve for x in description.observations.values()]
+        latents, datum = {x.rv for x in description.latents.values()}, description.data[name]
+        steps = [
+            step
+            for step in filter(is_step, sources(curves, latents) - latents)
+            if datum in (used := sources([step])) and not latents.isdisjoint(used)
+        ]
+        if not steps:
+            return
+        function = description.trace([*curves, *steps], self._scales)
+        size = sum(map(math.prod, function.shapes[: len(curves)]))
+        rng = np.random.default_rng(self._estimation.seed)
+        near, far = np.split(self._ensemble.draw(2 * _CHORDS, rng), 2)
+        whole = {k: not x.rv.dtype.startswith("float") for k, x in description.latents.items()}
+        far = np.where(description.parameters.join(whole), near, far)
+        if jumps_between(function, size, near, far):
+            raise ModelError(
+                f"The mean jumps at a place that depends on '{name}', so its derivative cannot be "
+                "read from this fit. Smooth the step, as with pt.sigmoid, or fit again on moved "
+                "data."
+            )
 
     def _functions(self, moved: Description) -> tuple[Trace, Trace]:
         return moved.trace_curve(self._scales), moved.trace(self._tensors, self._scales)

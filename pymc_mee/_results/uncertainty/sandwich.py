@@ -23,6 +23,8 @@ from pymc_mee._utils.typing import Array, Matrix
 _CHUNK_NUMBERS = 2**22
 _MOST_COMPRESSED, _COMPRESSED_NUMBERS = 1500, 2**25
 _EXACT_DOF_NUMBERS = 2**24  # past this work, many functions of few parameters take their dof
+_EXACT_NUMBERS = 2**26  # past this work, the errors of many functions are estimated from draws
+_PROBES, _DOF_SAMPLE = 400, 32  # such draws give each error to 4%; the dof are a sample's median
 _ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
 _MOST_INFLATION = 1 / 0.6  # of the unbiased variance by HC3, reached at a leverage of 0.4
 _FEWEST_DOF = 5  # with fewer residuals, the stated noise is the better guess
@@ -194,6 +196,23 @@ class Sandwich:
         )
         whole = np.linalg.qr(np.nan_to_num(np.vstack([noise, prior])), "r")
         return Compressed(whole, prior, dof)
+
+    def is_costly(self, count: int) -> bool:
+        """Whether the errors of `count` functions are better estimated from draws."""
+        many = count > 2 * _PROBES and count * self.n_causes > _EXACT_NUMBERS
+        return many and self.compressed is None
+
+    def sampled_variances(self, slopes: Matrix, rng: np.random.Generator) -> Array:
+        """Estimate `variances` from causes of random sign (Hutchinson), at a cost free of k."""
+        found, split = np.zeros((4, slopes.shape[0])), self._causes[0].shape[1]
+        for part, own in enumerate([slice(split), slice(split, None)]):
+            for chunk in self.chunks(_PROBES):
+                causes = np.zeros((self.n_causes, chunk.stop - chunk.start))
+                causes[own] = 2.0 * rng.integers(2, size=causes[own].shape, dtype=np.int8) - 1
+                found[part] += np.sum((slopes @ self.errors(causes)) ** 2, axis=1) / _PROBES
+        some = np.linspace(0, slopes.shape[0] - 1, _DOF_SAMPLE).astype(int)
+        found[2], found[3] = np.median(self.variances(slopes[some])[2]), found[0] + found[1]
+        return found
 
     def variances(self, slopes: Matrix) -> Array:
         """Return a `Spread` as four rows, with variances in place of its roots."""

@@ -28,10 +28,12 @@ HELD = "held by an inequality, which the error leaves out"
 DISCRETE = "discrete"
 GIVEN_DISCRETE = "with discrete parameters held fixed"
 FLAT = "flat in the parameters"
+SAMPLED = "error estimated from random draws, to 4%"
 
 MAX_COVARIANCE = 2**14  # rows of a covariance matrix: 2 GiB
 _PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 of one
 _DRAWS, _FEWEST_DRAWS, _DRAWN_NUMBERS = 1024, 64, 2**23  # that carry an interval through a function
+_SMALL_VARIABLE = 100  # entries, whose errors are exact however large the others are
 _NEGLIGIBLE = 1e-6  # the share of a variance below which the scales' part is only rounding
 _REACH = 1.8  # in sds; those draws are widened until the interval ends within it
 
@@ -99,6 +101,18 @@ class Uncertainty:
     def scales(self) -> ScaleUncertainty | None:
         return ScaleUncertainty(self.estimation) if self.estimation.description.scales else None
 
+    def _variances(self, layout: Layout, slopes: Matrix) -> tuple[Array, Array]:
+        """Return `Sandwich.variances`, and which entries lie in variables too large for them."""
+        found, sampled = np.empty((4, slopes.shape[0])), np.zeros(slopes.shape[0], bool)
+        if self.sandwich.is_costly(len(sampled)):
+            for span in layout.slices.values():
+                sampled[span] = span.stop - span.start > _SMALL_VARIABLE
+        if sampled.any():
+            rng = np.random.default_rng(self.estimation.seed)
+            found[:, sampled] = self.sandwich.sampled_variances(slopes[sampled], rng)
+        found[:, ~sampled] = self.sandwich.variances(slopes[~sampled])
+        return found, sampled
+
     def _in_scales(self, variables: FreeVariables, slopes: Matrix) -> Array:
         """Return the slopes in the scales' coordinates, for the entries that have `slopes` in θ."""
         if self.scales is None:
@@ -118,7 +132,7 @@ class Uncertainty:
         def involves(flags: Array) -> Array:
             return abs(slopes) @ flags.astype(float) > 0
 
-        noise, prior, dof, nominal = self.sandwich.variances(slopes)
+        (noise, prior, dof, nominal), sampled = self._variances(variables.layout, slopes)
         variance, in_scales = noise + prior, self._in_scales(variables, slopes)
         at_bound, moved = involves(self.estimate.at_bound), np.zeros(len(values), bool)
         if self.scales is not None:
@@ -155,6 +169,7 @@ class Uncertainty:
             (DISCRETE, only_stepwise),
             (GIVEN_DISCRETE, stepwise & ~only_stepwise),
             (FLAT, flat),
+            (SAMPLED, sampled),
         ]
         return StandardErrors(
             np.sqrt(variance), ends[0], ends[1], share, at_bound, _joined(remarks)
@@ -175,6 +190,10 @@ class Uncertainty:
             covariance += in_scales @ self.scales.covariance @ in_scales.T
         stderr = self.errors(variables).stderr
         covariance[np.isnan(stderr)] = covariance[:, np.isnan(stderr)] = np.nan
+        # Where `stderr` comes from draws, the correlations are kept.
+        exact = np.sqrt(np.diag(covariance))
+        ratio = np.divide(stderr, exact, out=np.ones(size), where=exact > 0)
+        covariance *= np.outer(ratio, ratio)
         np.fill_diagonal(covariance, stderr**2)
         return covariance
 
