@@ -1,6 +1,6 @@
-"""P* beside the prior and the posterior."""
+"""P* or the estimate's error, beside the prior and the posterior."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,40 @@ from arviz_stats.base import array_stats
 from pymc_mee._model.layout import Layout
 from pymc_mee._numerics.solver import integrate
 from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, check_panels, stems
-from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, facet_by_entry
+from pymc_mee._plots.selection import (
+    SERIES,
+    Coords,
+    Names,
+    Trees,
+    answer_of,
+    choose,
+    colours_of,
+    estimation_of,
+    facet_by_entry,
+    read_of,
+    read_trees,
+    unused,
+)
 from pymc_mee._results.fit import Fit
-from pymc_mee._utils.arguments import random_generator, select_names
+from pymc_mee._utils.arguments import ENSEMBLE, random_generator, select_names
+from pymc_mee._utils.axes import SAMPLE_DIMS
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.labels import align
 from pymc_mee._utils.typing import Array
 
-_COLOURS = {"prior": GREY, "MEE": "C0", "posterior": "C1"}
+_PRIOR = "prior"
 _DRAWS, _MAX_NUMBERS = (2000, 40_000), 2 * 10**7
 _ROUGH = 0.02  # the tolerance of the prior's nodes, which only guide its draws
+_ROUNDING = 1e-12  # relative
 _MAX_LEVELS = 100  # of a variable that is drawn as discrete
-_TALLEST = 3  # times the other densities, before the posterior is scaled down
+_TALLEST = 3  # times the prior and the ensemble, before the other densities are scaled down
 
 
 def plot_densities(
     fit: Fit,
-    posterior: xr.DataTree | None = None,
+    posterior: Trees = None,
     *,
+    of: str | Sequence[str] = "ensemble",
     var_names: Names = None,
     coords: Coords = None,
     plot_collection: PlotCollection | None = None,
@@ -36,15 +53,18 @@ def plot_densities(
     visuals: Mapping[str, Any] | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
-    """Plot the marginals of P* beside the prior's, and beside a posterior's if one is given.
+    """Plot the marginals of P* or of the estimate, beside the prior's and any posterior's.
 
     Parameters
     ----------
     fit : Fit
         The maximum entropy fit.
-    posterior : xarray.DataTree, optional
-        Draws from `sample_bayes` or `pymc.sample`. A density much taller than the others is
-        divided by the factor that the y label states.
+    posterior : xarray.DataTree, or a list or dict of them, optional
+        Draws from `sample_bayes`, `pymc.sample` or `sample`. Each is labelled by its key, or else
+        by what it holds draws of.
+    of : {"ensemble", "estimate"} or a list of them, default "ensemble"
+        Show P*, or the estimate's error. Densities that would dwarf P* are divided by the factor
+        that the y label states.
     var_names : str or list of str, optional
         Free variables or Deterministics. By default, the free variables that are no scales.
     coords : dict, optional
@@ -75,36 +95,42 @@ def plot_densities(
     layout = Layout(dict(zip(names, function.shapes, strict=True)), description.axes)
     facets = facet_by_entry(choose(layout.dataset(np.arange(layout.size)), None, coords))
     check_panels(facets)
-    others = _posterior_draws(posterior, layout)
+    shown = {SERIES[answer]: answer for answer in read_of(of)}
+    answers, others = dict(shown), {}
+    for key, tree in read_trees(posterior, "posterior", ["posterior"]).items():
+        series = unused(key, [_PRIOR, *answers])
+        answers[series], others[series] = answer_of(tree), _posterior_draws(tree, layout)
 
     rng = random_generator(estimation.seed)
     evaluated = sum(len(factor.rows) for factor in ensemble.curve.factors)
     cost = layout.size + len(ensemble.mean) + evaluated // 4
     count = int(np.clip(_MAX_NUMBERS // cost, *_DRAWS))
     prior = integrate(ensemble.curve, 0 * ensemble.multipliers, tol=_ROUGH, seed=estimation.seed)
-    draws = {"prior": function(prior.draw(count, rng)), "MEE": function(ensemble.draw(count, rng))}
+    draws = {_PRIOR: function(prior.draw(count, rng))}
+    draws |= {series: function(fit._source(x).draw(count, rng)) for series, x in shown.items()}
+    wide = [series for series, answer in answers.items() if answer == ENSEMBLE]
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         samples = {series: values[:, int(entry)] for series, values in draws.items()}
-        if name in others:
-            samples["posterior"] = others[name][:, int(entry) - layout.slices[name].start]
-        return _marginals(samples)
+        at = int(entry) - layout.slices[name].start
+        samples |= {series: own[name][:, at] for series, own in others.items() if name in own}
+        return _marginals(samples, wide)
 
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        facets, _COLOURS, panel
+        facets, {_PRIOR: GREY} | colours_of(answers), panel
     )
 
 
-def _posterior_draws(tree: Any, layout: Layout) -> dict[str, Array]:
+def _posterior_draws(tree: xr.DataTree, layout: Layout) -> dict[str, Array]:
     """Return the draws of each variable that the posterior has, as ``(draw, entry)``."""
-    if tree is None:
-        return {}
-    if not isinstance(tree, xr.DataTree) or "posterior" not in tree.children:
-        raise ModelError("`posterior` must be a DataTree with a posterior, as from sample_bayes.")
+    entries = layout.dataset(np.zeros(layout.size))
     found = {}
     for name, shape in layout.shapes.items():
         if name in tree["posterior"].data_vars:
-            values = tree["posterior"][name].transpose("chain", "draw", ...).to_numpy()
+            draws = tree["posterior"].to_dataset()[name]
+            reference = [None, None, *map(entries[name].get_index, entries[name].dims)]
+            what, dims = f"The posterior's draws of '{name}'", (*SAMPLE_DIMS, *entries[name].dims)
+            values = np.asarray(align(draws, reference, what, "the fit's labels", dims).values)
             if values.shape[2:] != shape:
                 raise ModelError(
                     f"The posterior's '{name}' has shape {values.shape[2:]}, and the fit's has "
@@ -116,9 +142,11 @@ def _posterior_draws(tree: Any, layout: Layout) -> dict[str, Array]:
     return found
 
 
-def _marginals(samples: Mapping[str, Array]) -> Panel:
+def _marginals(samples: Mapping[str, Array], ensembles: Sequence[str]) -> Panel:
     samples = {name: x[np.isfinite(x)] for name, x in samples.items() if np.isfinite(x).any()}
-    levels = np.unique(samples["MEE"])
+    # Draws of a value that exact data fix differ by rounding.
+    samples = {k: x[:1] if np.allclose(x, x[0], _ROUNDING, 0) else x for k, x in samples.items()}
+    levels = np.unique(np.concatenate([np.empty(0), *samples.values()]))
     if len(levels) <= _MAX_LEVELS:
         gap = np.diff(levels).min() if len(levels) > 1 else 0.0
         marks = []
@@ -130,15 +158,19 @@ def _marginals(samples: Mapping[str, Array]) -> Panel:
         return Panel(marks, "value", "probability")
 
     curves, ylabel = {series: _density(values) for series, values in samples.items()}, "density"
-    if "posterior" in curves:
-        grid, density = curves["posterior"]
-        ratio = density.max() / max(curves[series][1].max() for series in ("prior", "MEE"))
+    wide = [series for series in curves if series in (_PRIOR, *ensembles)]
+    sharp = [series for series in curves if series not in wide]
+    if sharp and any(series in curves for series in ensembles):
+        ratio = np.divide(*(max(curves[x][1].max() for x in group) for group in (sharp, wide)))
         if ratio > _TALLEST:
             factor = float(f"{ratio / 1.5:.1g}")
-            curves["posterior"], ylabel = (
-                (grid, density / factor),
-                f"density (posterior ÷ {factor:g})",
-            )
+            curves |= {series: (curves[series][0], curves[series][1] / factor) for series in sharp}
+            ylabel = f"density ({sharp[0] if len(sharp) == 1 else 'narrow ones'} ÷ {factor:g})"
+    elif sharp and _PRIOR in curves:  # the prior's whole range would squeeze the others to spikes
+        span = np.concatenate([curves[series][0] for series in sharp])
+        grid = np.linspace(span.min(), span.max(), len(span))
+        if np.ptp(grid):
+            curves[_PRIOR] = grid, np.interp(grid, *curves[_PRIOR], left=0, right=0)
     return Panel([Mark("dist", series, "line", x) for series, x in curves.items()], "value", ylabel)
 
 

@@ -1,33 +1,39 @@
-"""Q* and the multipliers, observation by observation."""
+"""Q*, the residuals and the multipliers, observation by observation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 from arviz_plots import PlotCollection
 
-from pymc_mee._plots.panels import BLACK, GREY, Canvas, Mark, Panel, points, stems
-from pymc_mee._plots.selection import (
-    Coords,
-    Names,
-    abscissa,
-    estimation_of,
-    facet_by_variable,
-    rows_with_x,
+from pymc_mee._plots.outputs import Outputs
+from pymc_mee._plots.panels import (
+    BLACK,
+    GREY,
+    MAX_STROKES,
+    Canvas,
+    Mark,
+    Panel,
+    largest,
+    points,
+    stems,
 )
+from pymc_mee._plots.selection import COLOURS, Coords, Names, estimation_of, read_of
 from pymc_mee._results.fit import Fit
-from pymc_mee._utils.arguments import random_generator
+from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE, random_generator
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
-_MAX_STROKES = 300  # in a panel; beyond it, every observation still has its point
 _DRAWS = 4000
+_NOISE_LABEL = "noise: observed − model"
+_TILTED, _MEAN, _RESIDUAL = "Q*, 50% and 90%", "mean of Q*", "estimate's residual"
 
 
 def plot_noise(
     fit: Fit,
     *,
+    of: str | Sequence[str] = "ensemble",
     x: Any = None,
     var_names: Names = None,
     coords: Coords = None,
@@ -37,27 +43,31 @@ def plot_noise(
     visuals: Mapping[str, Any] | None = None,
     **pc_kwargs: Any,
 ) -> PlotCollection:
-    """Plot Q* for each observation, as its mean and central intervals, over its reference law.
+    """Plot the estimate's residuals, and Q* for each observation, over the stated noise law.
 
-    A mean close to its bound marks an observation that the model can barely meet. Restrictions and
-    missing observations have no Q*. A panel draws intervals for at most 300 observations.
+    Residuals that trace a pattern or leave the law mark a wrong curve. A mean of Q* close to its
+    bound marks an observation that even the ensemble can barely meet. Restrictions and missing
+    observations have neither. A panel draws intervals for at most 300 observations.
 
     Parameters
     ----------
     fit : Fit
         The maximum entropy fit.
+    of : {"ensemble", "estimate"} or a list of them, default "ensemble"
+        With "estimate" alone, Q* is left out.
     x : str, array_like or dict, optional
         What to plot against: a dim, a `pm.Data` name or a value for each observation, or a dict of
         these by observed variable. By default, the only `pm.Data` in the mean, or else the coords.
     var_names : str or list of str, optional
-        The observed variables. Each gets a panel, up to ``arviz.rcParams["plot.max_subplots"]``.
+        The observed variables. Each gets a panel, and so does each of its outputs if it has
+        several dims, up to ``arviz.rcParams["plot.max_subplots"]``.
     coords : dict, optional
         The observations to show.
     plot_collection, backend, labeller, **pc_kwargs
         As in arviz-plots.
     visuals : dict, optional
         Keywords for each of these, or False to hide it: ``title``, ``xlabel``, ``ylabel``,
-        ``legend``, ``reference``, ``trunk``, ``twig``, ``mean``.
+        ``legend``, ``reference``, ``trunk``, ``twig``, ``mean``, ``residual``.
 
     Returns
     -------
@@ -69,44 +79,48 @@ def plot_noise(
     """
     estimation = estimation_of(fit)
     solution, rng = estimation.solution, random_generator(estimation.seed)
-    law = solution.problem.noise
-    noisy = solution.problem.noisy
-    rows, labels = rows_with_x(estimation, var_names, coords, x)
-    rows = {name: index for name, index in rows.items() if noisy[index.values].any()}
-    if not rows:
+    law, noisy = solution.problem.noise, solution.problem.noisy
+    outputs, with_ensemble = Outputs(fit, var_names, coords, x), ENSEMBLE in read_of(of)
+    outputs.rows = {name: rows for name, rows in outputs.rows.items() if noisy[rows.values].any()}
+    if not outputs.rows:
         raise ModelError("There is no noise to plot: these balances are exact or inequalities.")
-    bounded = np.isfinite(law.upper - law.lower)
-    reference = "bounds" if bounded[noisy].all() else "reference, 99%"
-    colours = {reference: GREY, "Q*, 50% and 90%": "C0", "mean": BLACK}
-    _, tilted, mean = colours
+    bounded = np.isfinite(law.upper - law.lower)[noisy].all()
+    reference = "bounds" if bounded else "reference, 99%"
+    residuals = solution.problem.observed - fit._source(ESTIMATE).curve
 
-    def panel(name: str, _: xr.DataArray) -> Panel:
-        [axis], index = abscissa([rows[name]], labels[name]), rows[name].values.ravel()
-        places, index = axis.values[noisy[index]], index[noisy[index]]
-        some = _thinned(len(index))
-        own, tilt = law.take(index[some]), solution.noise_tilt[index[some]]
-        tilt = np.broadcast_to(tilt, (_DRAWS, len(tilt)))
-        twig, trunk = np.quantile(own.draw(tilt, rng), [[0.05, 0.95], [0.25, 0.75]], axis=0)
-        ends = [own.lower, own.upper]
-        if reference != "bounds":
-            ends = list(np.quantile(own.draw(0 * tilt, rng), [0.005, 0.995], axis=0))
-        width = float(np.clip(150 / len(tilt.T), 1, 7))
-        marks = [
-            Mark(
-                "reference",
-                reference,
-                "line",
-                stems(places[some], *ends),
-                {"width": 1.4 * width, "alpha": 0.3},
-            ),
-            Mark("twig", tilted, "line", stems(places[some], *twig), {"width": width / 4}),
-            Mark("trunk", tilted, "line", stems(places[some], *trunk), {"width": 0.7 * width}),
-            points("mean", mean, places, solution.noise_mean[index]),
-        ]
-        return Panel(marks, axis.label, "noise: observed − model", axis.ticks)
+    def panel(name: str, entry: xr.DataArray) -> Panel:
+        axis, rows = outputs.place(name, entry, noisy)
+        if not len(rows):
+            return Panel([], axis.label, _NOISE_LABEL)
+        some = _thinned(len(rows))
+        own, width = law.take(rows[some]), float(np.clip(150 / len(some), 1, 7))
+        tilt = np.broadcast_to(solution.noise_tilt[rows[some]], (_DRAWS, len(some)))
 
+        def intervals(visual: str, series: str, ends: Any, **style: float) -> Mark:
+            return Mark(visual, series, "line", stems(axis.values[some], *ends), style)
+
+        ends: Any = own.lower, own.upper
+        if not bounded:
+            ends = np.quantile(own.draw(0 * tilt, rng), [0.005, 0.995], axis=0)
+        marks = [intervals("reference", reference, ends, width=1.4 * width, alpha=0.3)]
+        if with_ensemble:
+            twig, trunk = np.quantile(own.draw(tilt, rng), [[0.05, 0.95], [0.25, 0.75]], axis=0)
+            marks += [
+                intervals("twig", _TILTED, twig, width=width / 4, alpha=0.5),
+                intervals("trunk", _TILTED, trunk, width=0.7 * width, alpha=0.5),
+                points("mean", _MEAN, axis.values, solution.noise_mean[rows]),
+            ]
+        marks.append(points("residual", _RESIDUAL, axis.values, residuals[rows]))
+        return Panel(marks, axis.label, _NOISE_LABEL, axis.ticks, remark=outputs.remark(name, rows))
+
+    colours = {
+        reference: GREY,
+        _TILTED: COLOURS[ENSEMBLE],
+        _MEAN: BLACK,
+        _RESIDUAL: COLOURS[ESTIMATE],
+    }
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        facet_by_variable(rows), colours, panel, wide=True
+        outputs.facets(), colours, panel, wide=True
     )
 
 
@@ -134,7 +148,8 @@ def plot_multipliers(
         What to plot against: a dim, a `pm.Data` name or a value for each observation, or a dict of
         these by observed variable. By default, the only `pm.Data` in the mean, or else the coords.
     var_names : str or list of str, optional
-        The observed variables. Each gets a panel, up to ``arviz.rcParams["plot.max_subplots"]``.
+        The observed variables. Each gets a panel, and so does each of its outputs if it has
+        several dims, up to ``arviz.rcParams["plot.max_subplots"]``.
     coords : dict, optional
         The observations to show.
     plot_collection, backend, labeller, **pc_kwargs
@@ -151,26 +166,24 @@ def plot_multipliers(
     --------
     >>> mee.plot_multipliers(fit)  # doctest: +SKIP
     """
-    estimation = estimation_of(fit)
-    rows, labels = rows_with_x(estimation, var_names, coords, x)
-    present = estimation.solution.problem.weights > 0
+    solution, outputs = estimation_of(fit).solution, Outputs(fit, var_names, coords, x)
+    present = solution.problem.weights > 0
 
-    def panel(name: str, _: xr.DataArray) -> Panel:
-        [axis], index = abscissa([rows[name]], labels[name]), rows[name].values.ravel()
-        places = axis.values[present[index]]
-        values = estimation.solution.multipliers[index[present[index]]]
-        largest = np.argsort(-np.abs(values))[:_MAX_STROKES]
+    def panel(name: str, entry: xr.DataArray) -> Panel:
+        axis, rows = outputs.place(name, entry, present)
+        places, values = axis.values, solution.multipliers[rows]
+        some = largest(values)
         marks = [
             Mark("ref_line", "λ", "hline", (0.0,), {"color": GREY, "width": 0.8}),
-            Mark("stem", "λ", "line", stems(places[largest], 0, values[largest]), {"width": 1}),
+            Mark("stem", "λ", "line", stems(places[some], 0, values[some]), {"width": 1}),
             points("point", "λ", places, values),
         ]
         return Panel(marks, axis.label, "multiplier λ", axis.ticks)
 
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        facet_by_variable(rows), {"λ": "C0"}, panel, wide=True
+        outputs.facets(), {"λ": "C0"}, panel, wide=True
     )
 
 
 def _thinned(count: int) -> Array:
-    return np.linspace(0, count - 1, min(count, _MAX_STROKES)).round().astype(int)
+    return np.linspace(0, count - 1, min(count, MAX_STROKES)).round().astype(int)

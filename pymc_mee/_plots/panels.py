@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 from arviz_base import rcParams, xarray_sel_iter
-from arviz_base.labels import BaseLabeller
+from arviz_base.labels import BaseLabeller, MapLabeller
 from arviz_plots import PlotCollection
 
 from pymc_mee._utils.arguments import check_count
@@ -19,6 +19,8 @@ from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 GREY, BLACK = "#8c8c8c", "#000000"
+DASHED = {"linestyle": "C1"}
+MAX_STROKES = 300  # in a panel; beyond it, every observation still has its point
 _TEXT_VISUALS = ("title", "xlabel", "ylabel", "legend")
 _WIDE, _NARROW, _LEGEND_WIDTH = (6.5, 2.9), (3.2, 2.6), 1.6  # in inches
 _DPI = 100
@@ -58,6 +60,7 @@ class Panel:
     ylabel: str
     xticks: Ticks | None = None
     yticks: Ticks | None = None
+    remark: str = ""  # follows the title
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,15 @@ class Canvas:
     ) -> PlotCollection:
         """Draw ``panel(name, entry)`` for each entry of each variable of `facets`."""
         check_panels(facets)
+        # The collection has a dim "series" of its own.
+        renamed = {"series": "series "} if "series" in facets.variables else {}
+        given, facets = facets, facets.rename(renamed)
         panels = {
-            (name, *sorted(isel.items())): panel(name, facets[name].isel(isel))
-            for name, _, isel in xarray_sel_iter(facets)
+            (key, *sorted(isel.items())): panel(
+                str(name), given[name][tuple(isel[dim] for dim in facets[key].dims)]
+            )
+            for name, key in zip(given, facets, strict=True)
+            for _, _, isel in xarray_sel_iter(facets[[key]])
         }
         marks = [mark for x in panels.values() for mark in x.marks]
         shown = {mark.series for mark in marks}
@@ -101,7 +110,7 @@ class Canvas:
                 collection.map(label, visual, data=facets, subset_info=True, ignore_aes="all")
             elif len(colours) > 1 and self.plot_collection is None:
                 collection.add_legend("series", **{"title": "", "labeller": painter} | style)
-                _show_points_in_legend(collection, list(colours), marks)
+                _match_legend(collection, list(colours), marks)
         return collection
 
     def _styles(self, visuals: Any) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -136,16 +145,16 @@ class Canvas:
         return PlotCollection.wrap(data, cols, wrap, backend, figure, **options)
 
 
-def _show_points_in_legend(
-    collection: PlotCollection, series: Sequence[str], marks: Sequence[Mark]
-) -> None:
-    """Give a series of points a point as its key, where arviz-plots draws a line for each."""
+def _match_legend(collection: PlotCollection, series: Sequence[str], marks: Sequence[Mark]) -> None:
+    """Give each series a key like its marks, where arviz-plots draws a solid line for all."""
     if collection.backend == "matplotlib":
-        stroked = {mark.series for mark in marks if mark.function != "scatter"}
         keys = collection.viz["legend"]["series"].item().get_lines()
         for name, key in zip(series, keys, strict=True):
-            if name not in stroked:
+            strokes = [x for x in marks if x.series == name and x.function != "scatter"]
+            if not strokes:
                 key.set(linestyle="none", marker="o", markersize=4)
+            elif any(DASHED.items() <= x.style.items() for x in strokes):
+                key.set(linestyle="--")
 
 
 def check_panels(facets: xr.Dataset) -> None:
@@ -206,6 +215,7 @@ class _Painter:
         panel = self._panel(var_name, isel)
         if visual == "title":
             text = self._labeller.make_label_flat(var_name, sel, isel)
+            text += f": {panel.remark}" if panel.remark else ""
         else:
             text, axis = getattr(panel, visual), f"{visual[0]}ticks"
             if ticks := getattr(panel, axis):
@@ -213,8 +223,9 @@ class _Painter:
                 crowded = axis == "xticks" and len(labels) * max(map(len, labels)) > _CROWDED
                 slant = {"rotation": 90} if crowded else {}
                 getattr(self._backend, axis)(ticks.positions, labels, target, **slant)
-        # Labels from the user's own labeller or `visuals` may hold markup on purpose.
-        plain = visual != "title" or type(self._labeller) is BaseLabeller
+        # Labels that the user writes, in a labeller or in `visuals`, may hold markup on purpose.
+        stock = type(self._labeller).__module__ == BaseLabeller.__module__
+        plain = visual != "title" or (stock and not isinstance(self._labeller, MapLabeller))
         style = dict(style)
         text = style.pop("text", self._escape(text) if plain else text)
         return getattr(self._backend, visual)(text, target, **style)
@@ -227,6 +238,11 @@ class _Painter:
 def stems(x: Array, bottom: Any, top: Any) -> tuple[Array, Array]:
     """Return the points of one line that is broken into a vertical stroke at each x."""
     return np.repeat(x, 3), np.column_stack(np.broadcast_arrays(bottom, top, np.nan)).ravel()
+
+
+def largest(values: Array) -> Array:
+    """Return where the values are that get a stroke: the largest in size."""
+    return np.argsort(-np.abs(values))[:MAX_STROKES]
 
 
 def points(visual: str, series: str, x: Array, y: Array) -> Mark:

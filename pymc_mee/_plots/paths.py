@@ -1,7 +1,6 @@
 """How a fit moves as its noise widens or its data grow."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +10,19 @@ from arviz_plots import PlotCollection
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._numerics.laws import Affine
-from pymc_mee._numerics.solver import solve
-from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, Ticks, check_panels, points
-from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, facet_by_entry
+from pymc_mee._plots.panels import DASHED, GREY, Canvas, Mark, Panel, Ticks, check_panels, points
+from pymc_mee._plots.selection import (
+    COLOURS,
+    Coords,
+    Names,
+    choose,
+    estimation_of,
+    facet_by_entry,
+    read_of,
+)
 from pymc_mee._results.fit import Fit
-from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError
+from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE
+from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
 from pymc_mee._utils.monitor import Monitor
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_floats
@@ -23,6 +30,7 @@ from pymc_mee._utils.user_data import as_floats
 _FACTORS = 2.0 ** np.arange(-1, 5.5, 0.5)
 _MAX_FACTORS = 1000
 _MAX_TICKS = 7
+_PATHS = {ENSEMBLE: "ensemble's mean", ESTIMATE: "estimate"}
 _NORMS = {
     "multipliers_norm": "‖∂λ/∂y‖",
     "z_norm": "‖∂z/∂y‖",
@@ -35,6 +43,7 @@ def plot_noise_path(
     fit: Fit,
     factors: Any = None,
     *,
+    of: str | Sequence[str] = "ensemble",
     var_names: Names = None,
     coords: Coords = None,
     progressbar: bool = True,
@@ -55,6 +64,8 @@ def plot_noise_path(
         The maximum entropy fit.
     factors : array_like, optional
         At most 1,000 positive factors on the noise. By default, 13 from 0.5 to 32.
+    of : {"ensemble", "estimate"} or a list of them, default "ensemble"
+        Set the ensemble's mean beside the estimate, or the 95% interval of `Fit.summary` around it.
     var_names : str or list of str, optional
         The free variables. By default, all that are no scales.
     coords : dict, optional
@@ -65,7 +76,7 @@ def plot_noise_path(
         As in arviz-plots.
     visuals : dict, optional
         Keywords for each of these, or False to hide it: ``title``, ``xlabel``, ``ylabel``,
-        ``legend``, ``line``, ``point``, ``ref_line``.
+        ``legend``, ``band``, ``line``, ``point``, ``ref_line``.
 
     Returns
     -------
@@ -75,7 +86,7 @@ def plot_noise_path(
     --------
     >>> mee.plot_noise_path(fit, [1, 2, 4, 8])  # doctest: +SKIP
     """
-    estimation = estimation_of(fit)
+    estimation, wanted = estimation_of(fit), read_of(of)
     factors = np.unique(_FACTORS if factors is None else as_floats(factors, "`factors`"))
     if not (0 < len(factors) <= _MAX_FACTORS and np.all(np.isfinite(factors) & (factors > 0))):
         raise ModelError(f"`factors` must hold from 1 to {_MAX_FACTORS:,} positive numbers.")
@@ -89,21 +100,28 @@ def plot_noise_path(
     facets = chosen(fit.mean)
     check_panels(facets)
     fits = _widened(estimation, factors, progressbar)
-    paths = {
-        series: [chosen(getattr(result, series)) for result in fits.values()]
-        for series in ("mean", "estimate")
-    }
-    x = np.log10(list(fits))
+    x, steps = np.log10(list(fits)), list(fits.values())
+    paths = {ENSEMBLE: [chosen(step.mean) for step in steps]} if ENSEMBLE in wanted else {}
+    paths[ESTIMATE] = [chosen(step.estimate) for step in steps]
+    ends = [
+        [chosen(step._variables.layout.dataset(getattr(step._errors, end))) for step in steps]
+        for end in (("lower", "upper") if ESTIMATE in wanted else ())
+    ]
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
+        def along(path: Sequence[xr.Dataset]) -> Array:
+            return np.array([float(step[name].sel(entry.coords)) for step in path])
+
         marks = [Mark("ref_line", "stated noise", "vline", (0.0,), {"width": 1})]
-        for series, path in paths.items():
-            y = np.array([float(step[name].sel(entry.coords)) for step in path])
-            style = {"linestyle": "C1"} if series == "mean" else {}
+        if ends:
+            band = (x, *map(along, ends))
+            marks.append(Mark("band", _PATHS[ESTIMATE], "fill_between_y", band, {"alpha": 0.25}))
+        for answer, path in paths.items():
+            series, y, style = _PATHS[answer], along(path), DASHED if answer == ENSEMBLE else {}
             marks += [Mark("line", series, "line", (x, y), style), points("point", series, x, y)]
         return Panel(marks, "factor on the noise", "value", _log_ticks(x))
 
-    colours = {"estimate": "C0", "mean": "C1", "stated noise": GREY}
+    colours = {_PATHS[answer]: COLOURS[answer] for answer in paths} | {"stated noise": GREY}
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
         facets, colours, panel
     )
@@ -173,19 +191,20 @@ def _widened(estimation: Estimation, factors: Array, progressbar: bool) -> dict[
     with Monitor(progressbar, len(factors)) as monitor:
         for outwards in (factors[~narrower], factors[narrower][::-1]):
             solution = estimation.solution
-            with suppress(InfeasibleError, ConvergenceError):
-                for factor in outwards:
-                    stretch = np.where(problem.noise.scale > 0, factor, 1.0)
-                    noise = Affine(problem.noise, (1 - stretch) * problem.noise.center, stretch)
-                    solution = solve(
-                        replace(problem, noise=noise),
-                        tol=estimation.tol,
-                        start=solution,
-                        seed=estimation.seed,
-                        diagnose=False,
+            for factor in outwards:
+                stretch = np.where(problem.noise.scale > 0, factor, 1.0)
+                noise = Affine(problem.noise, (1 - stretch) * problem.noise.center, stretch)
+                try:
+                    solution = estimation.resolve(
+                        replace(problem, noise=noise), start=solution, diagnose=False
                     )
-                    fits[float(factor)] = Fit(replace(estimation, solution=solution))
-                    monitor.finish_block()
+                except (InfeasibleError, ConvergenceError) as error:
+                    # Only narrowing the noise can bring the data to the edge of what is feasible.
+                    if factor >= 1 or isinstance(error, TimeLimitError):
+                        raise
+                    break
+                fits[float(factor)] = Fit(replace(estimation, solution=solution))
+                monitor.finish_block()
     if not fits:
         raise ModelError("The data cannot be met at any of these `factors`. Give larger ones.")
     return dict(sorted(fits.items()))

@@ -1,7 +1,6 @@
 import io
 
 import arviz as az
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -19,13 +18,6 @@ PLOTS = [
     mee.plot_noise_path,
     mee.plot_predictions,
 ]
-
-
-@pytest.fixture(autouse=True)
-def offscreen():
-    plt.switch_backend("agg")
-    yield
-    plt.close("all")
 
 
 @pytest.fixture(scope="module")
@@ -74,14 +66,14 @@ def test_no_backend_is_needed_and_a_datatree_is_refused(line, plot):
 def test_densities_have_the_right_means(line):
     bayes = az.from_dict({"posterior": {"a": RNG.normal(3, 0.01, (2, 500))}})
     collection = mee.plot_densities(line, bayes, var_names="a", backend="none")
-    for series, mean in {"prior": 2.5, "MEE": float(line.mean["a"]), "posterior": 3}.items():
+    for series, mean in {"prior": 2.5, "MEE ensemble": float(line.mean["a"]), "Bayes": 3}.items():
         curve = drawn(collection, "dist", "a", series)
         assert np.average(curve["x"], weights=curve["y"]) == pytest.approx(mean, abs=0.03)
     assert "÷" in collection.viz["ylabel"]["a"].item()["string"]
 
 
 def test_noise_and_multipliers_show_the_fit(line):
-    means = drawn(mee.plot_noise(line, backend="none"), "mean", "y", "mean")
+    means = drawn(mee.plot_noise(line, backend="none"), "mean", "y", "mean of Q*")
     np.testing.assert_allclose([means["x"], means["y"]], [X, Y - line.fitted["y"]], atol=1e-7)
     collection = mee.plot_multipliers(line, x=-X, coords={"y_dim_0": [1, 2]}, backend="none")
     found = drawn(collection, "point", "y", "λ")
@@ -91,7 +83,7 @@ def test_noise_and_multipliers_show_the_fit(line):
 def test_a_forecast_band_lies_at_its_own_inputs(line):
     forecast = line.predict({"time": [5.0, 3.0]}, random_seed=1)
     collection = mee.plot_predictions(line, forecast, ci_prob=0.5, backend="none")
-    band = drawn(collection, "band", "y", "MEE, 50%")
+    band = drawn(collection, "band", "y", "MEE ensemble, 50%")
     quartiles = np.quantile(forecast["predictions"]["y"][..., ::-1], [0.25, 0.75], axis=(0, 1))
     np.testing.assert_allclose([band["x"], band["y_bottom"], band["y_top"]], [[3, 5], *quartiles])
 
@@ -129,4 +121,8 @@ def test_the_cap_on_panels(mixed):
 
 def test_the_legend_shows_observations_as_points(line):
     keys = mee.plot_predictions(line).viz["legend"]["series"].item().get_lines()
-    assert [(x.get_linestyle(), x.get_marker()) for x in keys] == [("-", "None"), ("None", "o")]
+    assert [(x.get_linestyle(), x.get_marker()) for x in keys] == [
+        ("-", "None"),
+        ("--", "None"),
+        ("None", "o"),
+    ]
