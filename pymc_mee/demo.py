@@ -1,6 +1,7 @@
 """World population to 2020 from the figures for 1960-1990, by maximum entropy and by Bayes.
 
-Run ``python -m pymc_mee.demo``. It prints both answers and saves a picture in the current folder.
+Run ``python -m pymc_mee.demo``. It prints the forecasts of the estimate, of the ensemble and of
+Bayes, and saves a picture in the current folder.
 
 The model and the figures for 1960-1990 are Popkov's (*Entropy Randomization in Machine Learning*,
 2023). The later ones are from the UN's *World Population Prospects 2019* (CC BY 3.0 IGO).
@@ -9,6 +10,7 @@ The model and the figures for 1960-1990 are Popkov's (*Entropy Randomization in 
 import logging
 from pathlib import Path
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -26,10 +28,10 @@ LATER = pd.Series([5.744, 6.143, 6.542, 6.957, 7.380, 7.795], range(1995, 2025, 
 NOISE = 0.5
 BOX = {"rate": (-0.025, 0.075), "drift": (-0.002, 0.001)}
 UNITS = {"rate": "growth rate in 1960, per year", "drift": "drift of the rate, per year²"}
-COLOURS = {"MEE": "#0072B2", "Bayes": "#D55E00"}
-SAMPLE = ("chain", "draw")
+COLOURS = {"ensemble": "C0", "Bayes": "C1", "estimate": "C2"}  # from the back to the front
+TOP = 28  # of the picture, in billions; the ensemble goes far beyond it
 
-type Results = dict[str, xr.Dataset]
+type Answers = dict[str, xr.DataTree]
 
 
 def build_model() -> pm.Model:
@@ -45,85 +47,92 @@ def build_model() -> pm.Model:
     return model
 
 
-def forecast(posterior: xr.Dataset) -> pd.DataFrame:
-    """Return the mean and the central 90% of the curves, by year."""
-    curves = posterior["population"]
-    low, high = curves.quantile([0.05, 0.95], SAMPLE).values
-    return pd.DataFrame(
-        {"mean": curves.mean(SAMPLE), "5%": low, "95%": high}, curves["year"].values
-    )
+def forecast(answers: Answers, key: str) -> pd.DataFrame:
+    """Return the centre and the central 90% of one answer's curves, by year."""
+    curves = az.extract(answers[key], var_names="population").transpose("year", ...)
+    # Only the mean of the ensemble meets the data.
+    centre = "mean" if key == "ensemble" else "median"
+    low, high = curves.quantile([0.05, 0.95], "sample").values
+    columns = {centre: getattr(curves, centre)("sample").values, "5%": low, "95%": high}
+    return pd.DataFrame(columns, curves["year"].values)
 
 
-def report(results: Results) -> str:
-    """Return the parameters and the forecasts of both methods, side by side."""
-    parameters = pd.DataFrame(
-        {
-            (method, statistic): {name: float(reduce(draws[name].values)) for name in BOX}
-            for method, draws in results.items()
-            for statistic, reduce in (("mean", np.mean), ("sd", np.std))
-        }
-    )
-    forecasts = pd.concat(
-        {name: forecast(x).loc[LATER.index] for name, x in results.items()}, axis=1
-    )
+def report(answers: Answers) -> str:
+    """Return the forecasts and the parameters of each answer, side by side."""
+    forecasts = pd.concat({key: forecast(answers, key).loc[LATER.index] for key in answers}, axis=1)
     forecasts.insert(0, ("UN", ""), LATER)
+    options = {"var_names": list(BOX), "kind": "stats", "ci_prob": 0.9, "round_to": "none"}
+    parameters = pd.concat({key: az.summary(draws, **options) for key, draws in answers.items()})
     return (
-        f"Parameters, from 1960-1990\n{parameters.to_string(float_format='{:.5f}'.format)}\n\n"
         f"World population, billions\n{forecasts.to_string(float_format='{:.2f}'.format)}\n\n"
-        "MEE's spread is that of the widest ensemble whose average meets the data. It is not an\n"
-        "error bar. Bayes keeps only the curves that each pass within the noise of every figure."
+        f"Parameters, by az.summary\n{parameters.to_string(float_format='{:.5f}'.format)}\n\n"
+        "estimate  The curve nearest to the ensemble's mean, with its error. Forecast with it.\n"
+        "Bayes     The curves that each pass within the noise of every figure.\n"
+        "ensemble  The widest set of curves whose mean meets the figures. It is no error bar."
     )
 
 
-def plot_density(axes: Axes, name: str, results: Results) -> None:
-    """Draw both methods' densities of one parameter across its box."""
-    for method, draws in results.items():
-        density, edges = np.histogram(draws[name], 40, BOX[name], density=True)
-        axes.stairs(density, edges, fill=True, alpha=0.25, color=COLOURS[method])
-        axes.stairs(density, edges, color=COLOURS[method], label=method)
+def plot_density(axes: Axes, name: str, answers: Answers) -> None:
+    """Draw each answer's density of one parameter across its box."""
+    for key, colour in COLOURS.items():
+        density, edges = np.histogram(answers[key]["posterior"][name], 50, BOX[name], density=True)
+        axes.stairs(density, edges, fill=True, alpha=0.25, color=colour)
+        axes.stairs(density, edges, color=colour)
     axes.set(xlabel=UNITS[name], ylabel="density", yticks=[], xlim=BOX[name])
     axes.locator_params("x", nbins=5)
 
 
-def plot_forecast(axes: Axes, results: Results) -> None:
-    """Draw both methods' bands over the figures."""
-    for method, draws in results.items():
-        band, colour = forecast(draws), COLOURS[method]
-        axes.fill_between(band.index, band["5%"], band["95%"], color=colour, alpha=0.18, lw=0)
-        axes.plot(band["mean"], color=colour, label=f"{method}: mean and 90% band")
-    axes.errorbar(FITTED.index, FITTED, NOISE, fmt="ko", ms=4, lw=1, label="fitted, ± noise bound")
-    axes.plot(LATER, "ko", mfc="white", ms=5, label="UN figures, not fitted")
-    axes.set(xlabel="year", ylabel="billions (log scale)", yscale="log", xlim=(1959, 2021))
-    ticks = [0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100]
-    limits = axes.get_ylim()
-    axes.set_yticks(ticks, list(map(str, ticks)))
-    axes.set_ylim(limits)
-    axes.legend(frameon=False, loc="upper left")
+def plot_forecast(axes: Axes, answers: Answers) -> None:
+    """Draw each answer's band over the figures, with the estimate's in front."""
+    keys = {}
+    for key, colour in COLOURS.items():
+        band, front = forecast(answers, key), key == "estimate"
+        ends = band["5%"], band["95%"]
+        area = axes.fill_between(
+            band.index, *ends, color=colour, alpha=0.4 if front else 0.15, lw=0
+        )
+        [line] = axes.plot(band.iloc[:, 0], color=colour, lw=2.5 if front else 1)
+        centre, low, high = band.iloc[-1]
+        keys[f"{key}: {band.columns[0]} {centre:.1f}, from {low:.2f} to {high:.1f}"] = area, line
+    fitted = axes.errorbar(FITTED.index, FITTED, NOISE, fmt="ko", ms=4, lw=1)
+    [later] = axes.plot(LATER, "ko", mfc="white", ms=5)
+    axes.set(xlabel="year", ylabel="billions", xlim=(1959, 2021), ylim=(0, TOP))
+    axes.legend(
+        [*reversed(keys.values()), later, fitted],
+        [*reversed(keys), f"UN, not fitted: {LATER.iloc[-1]:.1f}", "fitted, ± noise bound"],
+        title="In 2020, with 90% bands",
+        loc="upper left",
+        frameon=False,
+        alignment="left",
+    )
 
 
-def plot(results: Results) -> Figure:
-    """Return the picture of both sets of densities and both forecasts."""
+def plot(answers: Answers) -> Figure:
+    """Return the picture of the forecasts and of the parameters' densities."""
     figure = Figure(figsize=(10, 5), layout="constrained")
-    panels = figure.subplot_mosaic([[name, "forecast"] for name in BOX], width_ratios=[2, 3])
+    panels = figure.subplot_mosaic([["forecast", name] for name in BOX], width_ratios=[2, 1])
+    plot_forecast(panels["forecast"], answers)
     for name in BOX:
-        plot_density(panels[name], name, results)
-    panels["rate"].legend(frameon=False)
-    plot_forecast(panels["forecast"], results)
+        plot_density(panels[name], name, answers)
     for axes in panels.values():
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle("World population from the figures for 1960-1990: maximum entropy and Bayes")
+    figure.suptitle("World population from the figures for 1960-1990: one model, three answers")
     return figure
 
 
 def main() -> None:
     """Fit both ways, print the comparison and save the picture."""
     with build_model():
-        entropy = mee.sample(5000, random_seed=1, progressbar=False)
+        fit = mee.fit(random_seed=1, progressbar=False)
         bayes = mee.sample_bayes(2000, random_seed=1, progressbar=False, cores=1, quiet=True)
-    results = {"MEE": entropy["posterior"].to_dataset(), "Bayes": bayes["posterior"].to_dataset()}
-    print(report(results))
+    answers = {
+        "estimate": fit.sample(5000, of="estimate", random_seed=1),
+        "Bayes": bayes,
+        "ensemble": fit.sample(5000, random_seed=1),
+    }
+    print(report(answers))
     path = Path("world_population.png").resolve()
-    plot(results).savefig(path, dpi=130)
+    plot(answers).savefig(path, dpi=130)
     print(f"\nSaved {path}")
 
 
