@@ -91,7 +91,8 @@ def plot_densities(
     if all(name.startswith("~") for name in np.atleast_1d(wanted)):
         tensors = {name: tensors[name] for name in tilted}
     names = select_names(wanted, list(tensors))
-    function = description.trace([tensors[name] for name in names], estimation.scales)
+    outputs = [tensors[name] for name in names]
+    function = description.trace(outputs, estimation.scales)
     layout = Layout(dict(zip(names, function.shapes, strict=True)), description.axes)
     facets = facet_by_entry(choose(layout.dataset(np.arange(layout.size)), None, coords))
     check_panels(facets)
@@ -107,7 +108,9 @@ def plot_densities(
     count = int(np.clip(_MAX_NUMBERS // cost, *_DRAWS))
     prior = integrate(ensemble.curve, 0 * ensemble.multipliers, tol=_ROUGH, seed=estimation.seed)
     draws = {_PRIOR: function(prior.draw(count, rng))}
-    draws |= {series: function(fit._source(x).draw(count, rng)) for series, x in shown.items()}
+    for series, answer in shown.items():
+        source = fit._source(answer)
+        draws[series] = source.trace(description, outputs)(source.draw(count, rng))
     wide = [series for series, answer in answers.items() if answer == ENSEMBLE]
 
     def panel(name: str, entry: xr.DataArray) -> Panel:

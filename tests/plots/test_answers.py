@@ -204,3 +204,13 @@ def test_the_noise_path_keeps_to_the_time_limit(wrong):
     hurried = mee.Fit(replace(wrong._estimation, time_limit=1e-9))
     with pytest.raises(TimeLimitError):
         mee.plot_noise_path(hurried, [0.5])
+
+
+def test_the_estimate_of_a_scale_has_a_density():
+    with pm.Model():
+        pm.Normal("y", pm.Normal("level"), pm.HalfNormal("sigma"), observed=RNG.normal(size=200))
+        fit = mee.fit()
+    collection = mee.plot_densities(fit, var_names="sigma", of="estimate", backend="none")
+    curve, sigma = drawn(collection, "dist", "MEE estimate", "sigma"), float(fit.scales["sigma"])
+    spread = np.sqrt(np.average((curve["x"] - sigma) ** 2, weights=curve["y"]))
+    assert spread == pytest.approx(sigma / np.sqrt(2 * 200), rel=0.15)
