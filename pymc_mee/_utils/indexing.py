@@ -59,3 +59,12 @@ class Partition:
         """Yield each set that `index` touches: its number, the places in `index`, and its own."""
         for part, places in group_by(self._part[index]):
             yield part, places, self._position[index[places]]
+
+
+def equal_runs(labels: Array) -> list[Array]:
+    """Return the places of each label as rows, in one array for each number of places."""
+    order, sizes = np.argsort(labels, kind="stable"), np.bincount(labels)
+    starts = np.cumsum(sizes) - sizes
+    return [
+        order[starts[sizes == size, None] + np.arange(size)] for size in np.unique(sizes[sizes > 0])
+    ]

@@ -17,7 +17,7 @@ from pymc_mee._numerics.dual.sparse_gram import SparseGram
 from pymc_mee._utils.typing import Array, Matrix
 
 _SPARSE_FLOOR = 1e-10  # the variance lent to an exact balance, as a share of its row's
-_SPARSE_CHUNK = 256
+_FILLED = 10  # a Gram matrix that takes this many times the products of the other is avoided
 
 
 @dataclass
@@ -157,44 +157,40 @@ class SparseCurvature(Curvature):
     def _weighted(self) -> Matrix:
         return sparse.csr_array(self.matrix * self._row_weight[:, None] * self.scale)
 
-    @property
-    def _tall(self) -> bool:
-        return bool(self.matrix.shape[0] > self.matrix.shape[1])
+    @cached_property
+    def _by_columns(self) -> bool:
+        """Whether to factor I + AᵀA: it is the smaller, or a shared column would fill the other."""
+        weighted = self._weighted
+        in_rows, in_columns = np.diff(weighted.indptr), np.bincount(weighted.indices)
+        products = [np.square(counts, dtype=float).sum() for counts in (in_rows, in_columns)]
+        return bool(weighted.shape[0] > weighted.shape[1] or products[1] > _FILLED * products[0])
 
     @cached_property
     def _gram(self) -> SparseGram:
-        """I + AᵀA or I + AAᵀ, whichever is smaller."""
-        weighted = self._weighted if self._tall else self._weighted.T
-        return SparseGram(weighted.T @ weighted + sparse.eye_array(weighted.shape[1]))
+        """I + AᵀA or I + AAᵀ."""
+        return SparseGram(self._weighted if self._by_columns else self._weighted.T)
 
     def solve(
         self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
     ) -> tuple[Array, Array]:
         weighted, inverse = self._weighted, self._gram.solve
-        scaled = self._row_weight[:, None] * rhs
-        if shift is not None:
-            scaled = scaled + weighted @ shift
-        if self._tall:
-            # The subtraction cancels on stiff rows; one round of refinement restores the digits.
-            solution = scaled - weighted @ inverse(weighted.T @ scaled)
-            left = scaled - solution - weighted @ (weighted.T @ solution)
-            solution += left - weighted @ inverse(weighted.T @ left)
+        solution, offset = self._row_weight[:, None] * rhs, 0.0 if shift is None else shift
+        if self._by_columns:
+            inner = np.zeros((weighted.shape[1], rhs.shape[1]))
+            for _ in range(2):  # x cancels on stiff rows; a second round restores its digits
+                change = inverse(weighted.T @ solution - offset - inner)
+                inner += change
+                solution -= weighted @ change
         else:
-            solution = inverse(scaled)
-        inner = weighted.T @ solution
-        return self._row_weight[:, None] * solution, inner if shift is None else inner - shift
+            solution = inverse(solution if shift is None else solution + weighted @ shift)
+            inner = weighted.T @ solution - offset
+        return self._row_weight[:, None] * solution, inner
 
     def leverage(self) -> Array:
-        weighted, inverse = self._weighted, self._gram.solve
-        size = min(weighted.shape)
-        leverage = np.zeros(weighted.shape[0])
-        for first in range(0, size, _SPARSE_CHUNK):
-            columns = np.arange(first, min(first + _SPARSE_CHUNK, size))
-            solved = inverse(np.eye(size, len(columns), -first))
-            if self._tall:
-                leverage += (weighted[:, columns] * (weighted @ solved)).sum(axis=1)
-            else:
-                leverage[columns] = 1 - solved[columns, columns - first]
+        if self._by_columns:
+            leverage = self._gram.inverse_form(self._weighted)
+        else:
+            leverage = 1 - self._gram.inverse_form(sparse.eye_array(len(self.diagonal)))
         return np.where(self.diagonal == 0, 1.0, leverage)
 
     def log_det(self) -> float:

@@ -1,7 +1,8 @@
-"""Solves with a sparse positive definite matrix, by the method that its pattern suits.
+"""Solves with I + AᵀA for a sparse A, by the method that its pattern suits.
 
-The envelope after a reverse Cuthill-McKee ordering foretells the fill-in of a sparse LU. Where that
-is large, conjugate gradients with a Jacobi preconditioner take its place.
+Groups that share a few columns give an arrowhead, whose inverse has a sparse root. Otherwise
+the envelope after a reverse Cuthill-McKee ordering foretells the fill-in of a sparse LU. Where
+that is large, conjugate gradients with a Jacobi preconditioner take its place.
 """
 
 from collections.abc import Callable
@@ -12,11 +13,14 @@ from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import cg, splu
 
+from pymc_mee._numerics.dual.arrowhead import Arrowhead
+from pymc_mee._utils.matrices import runs
 from pymc_mee._utils.typing import Array, Matrix
 
 _SMALL = 200  # an order below which dense factors are quickest, whatever the pattern
 _ITERATIVE, _LARGEST_DENSE = 1000, 16_000
 _MOST_ITERATIONS, _MOST_COLUMNS = 1000, 8
+_COLUMNS_AT_ONCE = 256
 _FULL = 0.1  # the share of filled entries from which sparse factors save nothing
 _CONVERGED = 1e-13  # the relative residual at which iteration is as good as factors
 
@@ -24,9 +28,14 @@ _CONVERGED = 1e-13  # the relative residual at which iteration is as good as fac
 class SparseGram:
     """Sparse factors where they stay sparse; else conjugate gradients, then dense factors."""
 
-    def __init__(self, matrix: Matrix) -> None:
-        self._matrix, self._size = sparse.csr_array(matrix), matrix.shape[0]
-        self._iterates = self._size > _ITERATIVE and self._fills_in
+    def __init__(self, root: Matrix) -> None:
+        self._root, self._size = sparse.csc_array(root), root.shape[1]
+        self._arrowhead = Arrowhead.of(self._root) if self._size >= _SMALL else None
+        self._iterates = self._arrowhead is None and self._size > _ITERATIVE and self._fills_in
+
+    @cached_property
+    def _matrix(self) -> Matrix:
+        return sparse.csr_array(self._root.T @ self._root + sparse.eye_array(self._size))
 
     @cached_property
     def _fills_in(self) -> bool:
@@ -46,6 +55,8 @@ class SparseGram:
         return factors.solve, factors.U.diagonal()
 
     def solve(self, rhs: Array) -> Array:
+        if self._arrowhead is not None:
+            return self._arrowhead.solve(rhs)
         if self._iterates and rhs.shape[1] <= _MOST_COLUMNS:
             jacobi = sparse.diags_array(1 / self._matrix.diagonal())
             runs = [
@@ -57,5 +68,17 @@ class SparseGram:
                 return np.column_stack([solution for solution, _ in runs])
         return self._factors[0](rhs)
 
+    def inverse_form(self, rows: Matrix) -> Array:
+        """Return the diagonal of rows · (I + AᵀA)⁻¹ · rowsᵀ."""
+        if self._arrowhead is not None:
+            return self._arrowhead.inverse_form(rows)
+        rows, form = sparse.csc_array(rows), np.zeros(rows.shape[0])
+        for some in runs(self._size, _COLUMNS_AT_ONCE):
+            solved = self.solve(np.eye(self._size, some.stop - some.start, -some.start))
+            form += (rows[:, some] * (rows @ solved)).sum(axis=1)
+        return form
+
     def log_det(self) -> float:
+        if self._arrowhead is not None:
+            return self._arrowhead.log_det
         return float(np.log(np.abs(self._factors[1])).sum())

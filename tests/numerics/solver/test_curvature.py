@@ -44,3 +44,44 @@ def test_large_sparse_systems(pattern):
     np.testing.assert_allclose(curvature.times(curvature.solve(rhs)[0]), rhs, atol=1e-9)
     dense = Curvature.of(matrix.toarray(), np.ones(columns), diagonal, diagonal < 0, np.ones(rows))
     assert curvature.log_det() == pytest.approx(dense.log_det())
+
+
+def grouped_design(groups, rows, columns, shared, rng):
+    blocks = [rng.normal(size=(rows + group % 2, columns + group % 3)) for group in range(groups)]
+    own = sparse.block_diag(list(map(sparse.coo_array, blocks)))
+    return sparse.hstack([rng.normal(size=(own.shape[0], shared)), own], format="csr")
+
+
+@pytest.mark.parametrize(("rows", "columns", "shared"), [(5, 2, 3), (3, 4, 1), (3, 4, 0)])
+def test_groups_that_share_columns(rows, columns, shared):
+    rng = np.random.default_rng(0)
+    matrix = grouped_design(80, rows, columns, shared, rng)
+    height, width = matrix.shape
+    diagonal = np.append(np.inf, rng.uniform(0.01, 1, height - 1))
+    arguments = rng.uniform(0.5, 2, width), diagonal, diagonal < 0, np.ones(height)
+    found, expected = Curvature.of(matrix, *arguments), Curvature.of(matrix.toarray(), *arguments)
+    rhs, shift = rng.normal(size=(height, 2)), rng.normal(size=(width, 2))
+    for mine, theirs in zip(found.solve(rhs, shift), expected.solve(rhs, shift), strict=True):
+        np.testing.assert_allclose(mine, theirs, atol=1e-9)
+    np.testing.assert_allclose(found.leverage(), expected.leverage(), atol=1e-10)
+    assert found.log_det() == pytest.approx(expected.log_det())
+
+
+def test_leverage_of_many_groups_about_one_level():
+    groups, size = 50_000, 3
+    own = sparse.kron(sparse.eye_array(groups), np.ones((size, 1)))
+    matrix, ones = sparse.hstack([np.ones((own.shape[0], 1)), own]).tocsr(), np.ones(own.shape[0])
+    leverage = Curvature.of(matrix, np.ones(groups + 1), ones, ones < 0, ones).leverage()
+    # F Fᵀ has one eigenvalue size·(groups + 1), and the others that are not zero equal size.
+    top = size * (groups + 1)
+    np.testing.assert_allclose(
+        leverage, (top / (1 + top) + (groups - 1) * size / (1 + size)) / len(ones)
+    )
+
+
+def test_a_shift_alone_keeps_its_digits_under_wide_priors():
+    matrix, ones = sparse.csr_array(np.ones((4, 1))), np.ones(4)
+    curvature = Curvature.of(matrix, np.array([1e9]), ones, ones < 0, ones)
+    solution, inner = curvature.solve(np.zeros((4, 1)), np.ones((1, 1)))
+    np.testing.assert_allclose(inner, -1 / (1 + 4e18), rtol=1e-12)
+    np.testing.assert_allclose(solution, 1e9 / (1 + 4e18), rtol=1e-12)
