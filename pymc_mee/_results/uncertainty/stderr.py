@@ -265,4 +265,4 @@ def _joined(remarks: Sequence[tuple[str, Array]]) -> Array:
     texts, flags = zip(*remarks, strict=True)
     patterns, which = np.unique(np.transpose(flags), axis=0, return_inverse=True)
     notes = ["; ".join(dict.fromkeys(np.array(texts)[pattern])) for pattern in patterns]
-    return np.array(notes, object)[which]
+    return np.array(notes, object)[which.ravel()]
