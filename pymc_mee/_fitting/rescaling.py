@@ -18,6 +18,7 @@ from pymc_mee._model.stretches import NEAR_ZERO, Bulk, agrees, column_ratios, fi
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Matrix
 
 _POWER_LAW = 1e-7  # the largest error in a log spread at which it still counts as linear
@@ -292,16 +293,31 @@ def stretch(curve: Curve, ratio: Array) -> Curve:
         curve,
         baseline=curve.baseline + linear.design @ ((own - 1) * linear.law.center),
         linear=replace(linear, design=design),
-        factors=tuple(
-            replace(factor, evaluate=partial(_stretched, factor, ratio)) for factor in curve.factors
-        ),
+        factors=tuple(_stretched_factor(factor, ratio) for factor in curve.factors),
     )
 
 
-def _stretched(factor: Factor, ratio: Array, values: Array) -> Array:
-    terms = np.array(factor.evaluate(values * ratio[factor.nonlinear]))
-    own = ratio[factor.affine]
+def _stretched_factor(factor: Factor, ratio: Array) -> Factor:
+    stretched = partial(_stretched, factor, ratio)
+    return replace(
+        factor,
+        evaluate=partial(stretched, factor.evaluate, None),
+        packed=factor.packed and partial(stretched, factor.packed, factor.packing),
+        rounding=factor.rounding and partial(stretched, factor.rounding, factor.packing),
+    )
+
+
+def _stretched(
+    factor: Factor,
+    ratio: Array,
+    evaluate: Callable[[Array], Array],
+    packing: Packing | None,
+    values: Array,
+) -> Array:
+    terms, own = np.array(evaluate(values * ratio[factor.nonlinear])), ratio[factor.affine]
+    both = np.array([own, (own - 1) * factor.law.center])
+    own, shift = both[..., None] if packing is None else packing.spread(both)
     with np.errstate(all="ignore"):
-        terms[:, 0] += ((own - 1) * factor.law.center) @ terms[:, 1:]
-        terms[:, 1:] *= own[:, None]
+        terms[:, 0] += (shift * terms[:, 1:]).sum(axis=1)
+        terms[:, 1:] *= own
     return terms

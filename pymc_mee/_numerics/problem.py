@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Label, Matrix
 
 
@@ -29,6 +30,9 @@ class Factor:
 
     ``evaluate`` maps values of u, ``(N, len(nonlinear))``, to ``(N, 1 + len(affine), len(rows))``:
     first c(u), then the columns of A(u). It passes on NaN and infinities without warnings.
+
+    Where most of A is zero, `packed` gives the same with the layers of a `packing` in place of A's
+    columns. `rounding` gives a draw of the floating-point error, packed likewise.
     """
 
     nonlinear: Array  # indices into θ
@@ -38,6 +42,9 @@ class Factor:
     rows: Array  # the sorted observations that this term can change; may be empty
     evaluate: Callable[[Array], Array]
     branch: Callable[[Array], Array] | None = None  # of u; changes where a denominator's sign does
+    packing: Packing | None = None
+    packed: Callable[[Array], Array] | None = None
+    rounding: Callable[[Array], Array] | None = None
 
 
 @dataclass(frozen=True)
