@@ -7,7 +7,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.null_type import NullType
 from pytensor.graph.traversal import ancestors
-from pytensor.tensor import TensorType, TensorVariable
+from pytensor.tensor import TensorType, TensorVariable, floor_div
 
 from pymc_mee._graphs.ops.curve_graph import CurveGraph
 from pymc_mee._graphs.ops.host import HostOp
@@ -24,15 +24,18 @@ _JUMP = 1e-6  # of φ's range, far more than a continuous φ changes over that d
 
 def steps_in(graph: FrozenFunctionGraph) -> list[Variable]:
     """Return the variables that are piecewise constant in θ, such as comparisons."""
-    return [x for node, _ in moved_by_first_input(graph) for x in node.outputs if is_step(x)]
+    steps = (step_of(x) for node, _ in moved_by_first_input(graph) for x in node.outputs)
+    return [step for step in steps if step is not None]
 
 
-def is_step(variable: Variable) -> bool:
-    """Whether a computed variable is piecewise constant in what it is computed from."""
+def step_of(variable: Variable) -> Variable | None:
+    """Return what is piecewise constant and steps where an operation may make `variable` jump."""
     if variable.owner is None or not isinstance(variable.type, TensorType):
-        return False
-    rounds = isinstance(getattr(variable.owner.op, "scalar_op", None), (*_ROUNDING, ps.Sign))
-    return rounds or not variable.dtype.startswith("float")
+        return None
+    operation = getattr(variable.owner.op, "scalar_op", None)
+    if isinstance(operation, (*_ROUNDING, ps.Sign)) or not variable.dtype.startswith("float"):
+        return variable
+    return floor_div(*variable.owner.inputs) if isinstance(operation, ps.Mod) else None
 
 
 def jumps_between(function: Trace, size: int, near: Array, far: Array) -> bool:

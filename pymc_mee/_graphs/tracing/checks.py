@@ -36,6 +36,15 @@ def probes(cube_map: CubeMap, width: int = 1) -> Array:
     return values[log_density > -np.inf]
 
 
+def probes_behind(trace: Trace, prior: Prior) -> tuple[Array, Array]:
+    """Return a mask of the parameters that `trace` depends on, and `probes` of those."""
+    used = np.zeros(prior.size, bool)
+    used[trace.parameters_behind()] = True
+    for group in prior.groups:
+        used[group] = used[group].any()
+    return used, probes(prior.cube_map(np.flatnonzero(used)), prior.size)
+
+
 def place_of(parameters: Sequence[int], values: Array, label: Label) -> str:
     """Return " at a = 1, b = 2" for a message, or nothing where there are no parameters."""
     pairs = zip(parameters[:_MAX_NAMED], values, strict=False)
@@ -52,11 +61,7 @@ def require_checks(
     if not checks:
         return
     conditions = Trace(trace.tape, [check.holds for check in checks])
-    used = np.zeros(prior.size, bool)
-    used[conditions.parameters_behind()] = True
-    for group in prior.groups:
-        used[group] = used[group].any()
-    spread = probes(prior.cube_map(np.flatnonzero(used)), prior.size)
+    used, spread = probes_behind(conditions, prior)
     points = np.zeros((len(spread), prior.size))
     points[:, used] = spread
     if draw is not None:

@@ -15,8 +15,9 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._graphs.ops.jumps import is_step, jumps_between
+from pymc_mee._graphs.ops.jumps import jumps_between, step_of
 from pymc_mee._graphs.tracing import Trace
+from pymc_mee._graphs.tracing.checks import probes_behind
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description
 from pymc_mee._numerics.dual.terms import sparse_root
@@ -29,7 +30,7 @@ from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import normalized
 
 _PROBES = 16  # draws of θ, on which it is found which entries reach which rows
-_CHORDS = 32  # between draws of θ, on which jumps are sought
+_CHORDS = 64  # from draws of θ, on which jumps are sought
 _PROBE_NUMBERS = 2**19
 _COUPLING = 1e-5  # of terms, relative to their own changes
 _NEGLIGIBLE = 1e-13  # the probability of all the nodes that are left out
@@ -90,8 +91,10 @@ class DataEffect:
         latents, datum = {x.rv for x in description.latents.values()}, description.data[name]
         steps = [
             step
-            for step in filter(is_step, sources(curves, latents) - latents)
-            if datum in (used := sources([step])) and not latents.isdisjoint(used)
+            for step in map(step_of, sources(curves, latents) - latents)
+            if step is not None
+            and datum in (used := sources([step]))
+            and not latents.isdisjoint(used)
         ]
         if not steps:
             return
@@ -99,6 +102,10 @@ class DataEffect:
         size = sum(map(math.prod, function.shapes[: len(curves)]))
         rng = np.random.default_rng(self._estimation.seed)
         near, far = np.split(self._ensemble.draw(2 * _CHORDS, rng), 2)
+        # P* often stops short at a jump, so half of the chords lead out into the prior.
+        prior = description.prior(self._scales)
+        behind, outside = probes_behind(description.trace(steps, self._scales), prior)
+        far[::2, behind] = np.resize(outside, (_CHORDS // 2, behind.sum()))
         whole = {k: not x.rv.dtype.startswith("float") for k, x in description.latents.items()}
         far = np.where(description.parameters.join(whole), near, far)
         if jumps_between(function, size, near, far):
