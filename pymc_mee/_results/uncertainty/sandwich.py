@@ -27,6 +27,7 @@ _EXACT_NUMBERS = 2**26  # past this work, the errors of many functions are estim
 _PROBES, _DOF_SAMPLE = 400, 32  # such draws give each error to 4%; the dof are a sample's median
 _ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
 _MOST_INFLATION = 1 / 0.6  # of the unbiased variance by HC3, reached at a leverage of 0.4
+_RESTORED = 0.75  # between HC2 and HC3; it brings rms stderr / rms error nearest to 1 on curves
 _FEWEST_DOF = 5  # with fewer residuals, the stated noise is the better guess
 _REFUTED = 0.01  # unless they are this unlikely under it
 # Satterthwaite's count is raised by this, as HC3 errs on the wide side. It gives 93 to 95%
@@ -116,6 +117,18 @@ class Sandwich:
         enough = np.round(dof, 1) >= _FEWEST_DOF
         return rows & ~(enough | (special.chdtrc(np.maximum(dof, 1), squares) < _REFUTED))[pools]
 
+    def _followed(self, spare: Array) -> Array | float:
+        """Return the factor that restores what a mixture of curves absorbs of a residual.
+
+        The gap does so under Normal noise. It does not on rows that tight bounds give more weight.
+        """
+        linear = self.linear
+        if not linear.curved.any():
+            return 1.0
+        tightness = np.clip(1 - linear.stated_leverage / np.maximum(linear.leverage, 1e-12), 0, 1)
+        absorbed = np.maximum(spare / np.maximum(1 - linear.solution.leverage, 1 - _ABSORBED), 1)
+        return absorbed ** (_RESTORED * tightness * linear.curved)
+
     @cached_property
     def _stretch(self) -> float:
         """The factor by which correlated noise is too small for the residuals, if it clearly is."""
@@ -145,7 +158,8 @@ class Sandwich:
             # A few rows often bear most of a curve's leverage, where HC3 overstates the error.
             excess = np.where(linear.curved, plain, np.minimum(spare * _MOST_INFLATION, 1))
             to_hc2 = measured * np.sqrt(excess)
-            own, gap = map(sparse.diags_array, to_hc2 * [self._pulls / spare, linear.gap / plain])
+            pulls = self._pulls * self._followed(spare) / spare
+            own, gap = map(sparse.diags_array, to_hc2 * [pulls, linear.gap / plain])
             return own + stated, gap
         rows = np.flatnonzero(measured)
         count, groups = self._independent.sum(), self.clusters.max() + 1
