@@ -4,24 +4,21 @@ Each prior is written as a map from coordinates w that are roughly standard Norm
 linear parameters keep their own axis, standardised; the others take their normal score.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 
 import numpy as np
-from scipy import sparse, special
+from scipy import linalg, sparse, special
 
+from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
 from pymc_mee._numerics.dual.curvature import Curvature
-from pymc_mee._numerics.dual.terms import sparse_root
+from pymc_mee._numerics.integration.integrand import even_points
 from pymc_mee._numerics.laws import Law, Normal, Prior
 from pymc_mee._numerics.problem import Curve, Factor, Linear
-from pymc_mee._utils.matrices import best_storage
 from pymc_mee._utils.typing import Array, Label, Matrix
 
 _LARGEST_SCORE = 7.0  # past it, a normal score's probability rounds to 1
-_STEP = 1e-4  # of a central difference, as a share of the parameter's size or of its prior's sd
-_SMALLEST_SIZE = 1e-8  # that a parameter counts as having, in its prior's sds
-_EPS = np.finfo(float).eps
+_SMALL_RIDGE = 2**19  # operations, below which one QR is quicker than choosing a method
+_CANDIDATES = (64, 256, 1024, 4096)  # across the prior of one, two, three and more axes
 
 
 @dataclass(frozen=True)
@@ -53,6 +50,15 @@ def ridge(design: Matrix, scale: Array, sd: Array) -> Curvature:
     return Curvature.of(design, scale, sd**2, np.zeros(len(sd), bool), sd)
 
 
+def ridge_fit(design: Matrix, scale: Array, sd: Array, target: Array) -> Array:
+    """Return the w that minimises |(target − design @ (scale · w)) / sd|² + |w|²."""
+    size = len(scale)
+    if sparse.issparse(design) or (len(sd) + size) * size**2 > _SMALL_RIDGE:
+        return ridge(design, scale, sd).solve(target[:, None])[1][:, 0]
+    stacked = np.concatenate([design * scale / sd[:, None], np.eye(size)])
+    return linalg.lapack.dgels(stacked, np.concatenate([target / sd, np.zeros(size)]))[1][:size]
+
+
 def is_normal(law: Law) -> Array:
     """Return whether each entry is Normal, and independent of the others."""
     scale = np.where(law.scale > 0, law.scale, 1.0)
@@ -62,169 +68,71 @@ def is_normal(law: Law) -> Array:
     return found
 
 
-class Straight:
-    """Parameters that enter linearly, as centre + root @ w within the hull of their law."""
-
-    def __init__(self, law: Law) -> None:
-        boxed = law.scale > 0
-        boxed[law.grouped] = False
-        unit = np.where(law.scale > 0, law.scale, 1.0)
-        self.root = sparse_root(law, np.zeros(law.size)) if law.groups else None
-        self.sd, self.center = law.scale, law.center / unit
-        self.lower = np.where(boxed, (law.lower - law.center) / unit, -np.inf)
-        self.upper = np.where(boxed, (law.upper - law.center) / unit, np.inf)
-
-    def standardized(self, design: Matrix) -> Matrix:
-        """Turn slopes in the parameters, along the last axis, into slopes in w."""
-        if self.root is None:
-            return design * self.sd
-        return design @ (self.root if design.ndim == 2 else self.root.toarray())
-
-
-class FactorAxes:
-    """A factor's coordinates: one for each axis of its cube, then its affine parameters."""
+class _ScoreAxes(FactorAxes):
+    """A factor's coordinates as standardised parameters, or else as their normal scores."""
 
     def __init__(self, factor: Factor, prior: Prior, effects: Array) -> None:
-        cube_map = factor.cube_map
-        self.affine, self.dimension = Straight(factor.law), cube_map.dimension
-        self.is_continuous = cube_map.levels == 0
-        owners = factor.nonlinear[cube_map.entries]
-        self.parameters = np.append(owners, factor.affine)
-
-        self._own = own = np.zeros(self.dimension, bool)  # the axes that are their parameter
-        self._center, self._sd = np.zeros(self.dimension), np.ones(self.dimension)
-        lower, upper = np.full((2, self.dimension), [[-_LARGEST_SCORE], [_LARGEST_SCORE]])
+        size, owners = factor.cube_map.dimension, factor.nonlinear[factor.cube_map.entries]
+        self._own = own = np.zeros(size, bool)  # the axes that are their parameter
+        self._center, self._sd = np.zeros(size), np.ones(size)
+        lower, upper = np.full((2, size), [[-_LARGEST_SCORE], [_LARGEST_SCORE]])
         alone = ~np.isin(owners, np.concatenate([owners[:0], *prior.groups]))
         if len(axes := np.flatnonzero(prior.closed_form[owners] & alone)):
             law = prior.law_of(owners[axes])
             simple = law.is_interval | is_normal(law) | effects[owners[axes]]
             axes, straight = axes[simple], Straight(law)
-            own[axes], self._center[axes], self._sd[axes] = (
-                True,
-                law.center[simple],
-                law.scale[simple],
-            )
+            own[axes] = True
+            self._center[axes], self._sd[axes] = law.center[simple], law.scale[simple]
             lower[axes], upper[axes] = straight.lower[simple], straight.upper[simple]
-        self.lower, self.upper = (
-            np.append(lower, self.affine.lower),
-            np.append(upper, self.affine.upper),
-        )
-        self.zero = -self._center / self._sd  # the coordinates at which the parameters vanish
+        super().__init__(factor, Straight(factor.law), lower, upper)
+        self.zero, self.strides = -self._center / self._sd, np.zeros(size)
 
-    def from_uniform(self, uniform: Array, axes: Array | int) -> Array:
-        """Map uniform points to coordinates that are spread as the prior."""
-        lower, upper = self.lower[: self.dimension][axes], self.upper[: self.dimension][axes]
-        is_box = self._own[axes] & np.isfinite(lower)
-        return np.where(is_box, lower + uniform * (upper - lower), special.ndtri(uniform))
+    def from_uniform(self, uniform: Array) -> Array:
+        lower, upper = self.lower[: self.dimension], self.upper[: self.dimension]
+        is_box = self._own & np.isfinite(upper - lower)
+        scores = np.clip(special.ndtri(uniform), lower, upper)
+        return np.where(is_box, lower + uniform * (upper - lower), scores)
 
-    def values(self, factor: Factor, points: Array) -> Array:
-        """Return the nonlinear parameters at the coordinates `points`."""
+    def candidates(self, here: Array, moving: Array, most: int) -> Array:
+        if not (size := int(moving.sum())):
+            return here[None]
+        uniform = np.full((min(_CANDIDATES[min(size, 4) - 1], most), self.dimension), 0.5)
+        uniform[:, moving] = even_points(size, len(uniform))
+        return np.where(moving, self.from_uniform(uniform), here)
+
+    def values(self, factor: Factor, points: Array) -> tuple[Array, Array]:
         cube_map, own = factor.cube_map, self._own
         if own.all():
             values = np.empty((len(points), cube_map.size))
         else:
             values = np.array(cube_map(cube_map.from_uniform(special.ndtr(points)))[0], float)
         values[:, cube_map.entries[own]] = (self._center + self._sd * points)[:, own]
-        return values
+        return values, np.zeros(len(points), bool)
 
-    def terms(self, factor: Factor, points: Array) -> Array:
-        """Return the factor where its affine coordinates are 0, then its slopes in them."""
-        terms = factor.evaluate(self.values(factor, points))
-        if factor.law.size:
-            slopes = self.affine.standardized(terms[:, 1:].transpose(0, 2, 1))
-            terms = np.concatenate([terms[:, :1], slopes.transpose(0, 2, 1)], axis=1)
-        return terms
-
-    def linearized(self, factor: Factor, points: Array) -> tuple[Array, Array]:
-        """Return the factor ``(N, rows)`` and its slopes ``(N, size, rows)`` at whole points."""
-        count, size = len(points), self.dimension
-        here, weights = points[:, :size], np.insert(points[:, size:], 0, 1, axis=1)
-        # In a wide box the fit may lie very near zero, and far from zero a short step rounds away.
-        sizes = np.abs(here - self.zero)
-        shares = np.where(np.isfinite(self.lower[:size]) & self._own & (sizes > 0), sizes, 1)
-        steps = np.maximum(
-            _STEP * np.clip(shares, _SMALLEST_SIZE, 1), np.sqrt(_EPS * sizes) * (sizes > 1)
-        )
-        shifts = steps[:, :, None] * np.eye(size)
-        above = np.minimum(here[:, None] + shifts, self.upper[:size])
-        below = np.maximum(here[:, None] - shifts, self.lower[:size])
-        stencil = np.concatenate([here[:, None], above, below], axis=1)
-        terms = self.terms(factor, stencil.reshape(-1, size))
-        terms = terms.reshape(count, 1 + 2 * size, *terms.shape[1:])
-        curves = np.einsum("na,nsar->nsr", weights, terms)
-        gaps = np.where(self.is_continuous, (above - below).sum(axis=2), np.inf)
-        slopes = (curves[:, 1 : 1 + size] - curves[:, 1 + size :]) / gaps[:, :, None]
-        slopes = np.concatenate([slopes, terms[:, 0, 1:]], axis=1)
-        return curves[:, 0], np.where(np.isfinite(slopes), slopes, 0)
-
-    def positions(self, factor: Factor, point: Array) -> Array:
-        """Return θ at a whole point, in units of its change for a unit step of w."""
-        here, entries = point[: self.dimension], factor.cube_map.entries
-        positions = here - self.zero
-        if not self._own.all():
-            values = self.values(factor, here + _STEP * np.array([[0], [1], [-1]]))[:, entries]
-            scores = 2 * _STEP * values[0] / (values[1] - values[2])
-            positions = np.where(self._own, positions, np.where(np.isfinite(scores), scores, 0))
-        return np.append(positions, point[self.dimension :] + self.affine.center)
+    def sizes(self, factor: Factor, here: Array) -> Array:
+        exact = here - self.zero
+        return exact if self._own.all() else np.where(self._own, exact, super().sizes(factor, here))
 
 
-class Coordinates:
-    """All of a curve's coordinates: those of the linear term, then each factor's.
+class Coordinates(CurveAxes):
+    """A curve's coordinates, roughly standard Normal under the prior.
 
     `effects` marks the random effects in θ, which keep their own axis so that it can be stretched.
     """
 
     def __init__(self, curve: Curve, prior: Prior, effects: Array) -> None:
-        self.linear = Straight(curve.linear.law)
-        self.factors = [FactorAxes(factor, prior, effects) for factor in curve.factors]
-        parts: list[Straight | FactorAxes] = [self.linear, *self.factors]
-        self.lower = np.concatenate([part.lower for part in parts])
-        self.upper = np.concatenate([part.upper for part in parts])
-        ends = accumulate(len(part.lower) for part in parts)
-        self.head, *self.spans = (slice(*pair) for pair in pairwise([0, *ends]))
-        self.parameters = np.concatenate(
-            [curve.linear.parameters, *(x.parameters for x in self.factors)]
-        )
-
-    def each(self, curve: Curve) -> Iterator[tuple[Factor, FactorAxes, slice]]:
-        return zip(curve.factors, self.factors, self.spans, strict=True)
-
-    def linearized(self, curve: Curve, points: Array) -> tuple[Array, list[Matrix]]:
-        """Return φ and its slopes in w at each of the `points`."""
-        linear = self.linear.standardized(curve.linear.design)
-        values = curve.baseline + (linear @ points[:, self.head].T).T
-        blocks = []
-        for factor, axes, span in self.each(curve):
-            own, slopes = axes.linearized(factor, points[:, span])
-            values[:, factor.rows] += own
-            blocks.append(slopes)
-        shape = len(curve.baseline), points.shape[1]
-        if (
-            len(blocks) == 1
-            and not sparse.issparse(linear)
-            and len(curve.factors[0].rows) == shape[0]
-        ):
-            return values, [np.hstack([linear, slopes.T]) for slopes in blocks[0]]
-        fixed = sparse.coo_array(linear)
-        rows, columns = [fixed.row], [fixed.col]
-        for factor, _, span in self.each(curve):
-            rows.append(np.tile(factor.rows, span.stop - span.start))
-            columns.append(np.arange(span.start, span.stop).repeat(len(factor.rows)))
-        index, designs = (np.concatenate(rows), np.concatenate(columns)), []
-        for at in range(len(points)):
-            data = np.concatenate([fixed.data, *(slopes[at].ravel() for slopes in blocks)])
-            designs.append(best_storage(sparse.coo_array((data, index), shape=shape)))
-        return values, designs
+        factors = [_ScoreAxes(factor, prior, effects) for factor in curve.factors]
+        super().__init__(curve, Straight(curve.linear.law), factors)
 
     def tangent(self, curve: Curve, point: Array) -> Tangent:
         """Return the tangent at `point`. A coordinate on its bound is held there."""
         [value], [design] = self.linearized(curve, point[None])
         free = (point > self.lower) & (point < self.upper)
-        positions = [point[self.head] + self.linear.center]
-        positions += [
-            axes.positions(factor, point[span]) for factor, axes, span in self.each(curve)
-        ]
-        center = np.concatenate(positions) - free * point
+        sizes = [point[self.head] + self.linear.center]
+        for factor, axes, span in self.each(curve):
+            here, affine = np.split(point[span], [axes.dimension])
+            sizes += [axes.sizes(factor, here), affine + axes.affine.center]
+        center = np.concatenate(sizes) - free * point
         return Tangent(value - design @ (free * point), design, 1.0 * free, self.parameters, center)
 
 

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import cloudpickle
 import numpy as np
 import pymc as pm
@@ -189,3 +191,54 @@ def test_the_place_of_a_step_is_known_to_the_gap_between_rows():
         row = mee.fit(random_seed=0).summary().loc["place"]
     assert row.lower < 7 < row.upper
     assert 0.25 < row.stderr < 0.6  # the sd of a uniform law on the gap, seen from within it
+
+
+def test_a_tie_goes_to_the_centre_of_the_ensemble():
+    with pm.Model():
+        product = pm.Uniform("a", 0, 3) * pm.Uniform("b", 0, 3)
+        pm.Normal("y", pt.exp(-product * X), 0.06, observed=DECAY / 2)
+        result = mee.fit(random_seed=0)
+    assert float(result.estimate["a"]) == pytest.approx(float(result.estimate["b"]), rel=1e-2)
+
+
+def test_a_step_whose_place_is_free_leaves_its_height_exact():
+    with pm.Model():
+        step = pm.Uniform("height", -3, 3) * (pm.Uniform("place", 0, 3) < X)
+        pm.Normal("y", step + pm.Uniform("level", -3, 3), 0.3, observed=(X > 0.7) + NOISE)
+        result = mee.fit(random_seed=0)
+    height, place, level = values(result.estimate)
+    expected = np.polyfit(1.0 * (place < X), result.fitted["y"], 1)
+    np.testing.assert_allclose([height, level], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("shared", ["level", "rate"])
+def test_groups_that_share_a_parameter_are_at_least_squares(shared):
+    rng, x, groups = np.random.default_rng(0), X[::5], 12
+    observed = rng.uniform(1, 3, (groups, 1)) * np.exp(-x) + rng.normal(0, 0.05, (groups, 6))
+    with pm.Model():
+        start = pm.Uniform("start", 0, 5, shape=(groups, 1))
+        rate = pm.Uniform("rate", 0, 3, shape=(1 if shared == "rate" else groups, 1))
+        pm.Normal("y", start * pt.exp(-rate * x) + pm.Uniform("c", -1, 1), 0.05, observed=observed)
+        result = mee.fit(random_seed=0)
+
+    def gaps(p):
+        curve = p[:groups, None] * np.exp(-p[groups:-1, None] * x) + p[-1]
+        return (curve - result.fitted["y"].to_numpy()).ravel()
+
+    expected = optimize.least_squares(gaps, values(result.mean), ftol=1e-14, xtol=1e-14).x
+    np.testing.assert_allclose(values(result.estimate), expected, atol=1e-6)
+
+
+def test_thousands_of_offsets_need_no_dense_matrix():
+    rng, group = np.random.default_rng(0), np.arange(3000).repeat(4)
+    x = rng.uniform(0, 3, len(group))
+    observed = rng.normal(size=3000)[group] + np.exp(-0.8 * x) + rng.normal(0, 0.06, len(x))
+    with pm.Model():
+        mean = pm.Uniform("offset", -9, 9, shape=3000)[group] + pt.exp(-pm.Uniform("b", 0, 3) * x)
+        pm.Normal("y", mean, 0.06, observed=observed)
+        result = mee.fit(random_seed=0)
+    tracemalloc.start()
+    rate, peak = float(result.estimate["b"]), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rate == pytest.approx(0.8, abs=0.03)
+    assert peak < 8 * 3000 * len(x) / 2

@@ -9,7 +9,6 @@ from pymc_mee._graphs.tracing import Trace
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._numerics.solver.blocks import Block, independent_blocks
-from pymc_mee._results.estimate.coordinates import FactorCoordinates
 from pymc_mee._results.estimate.projection import Projection
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array
@@ -58,12 +57,11 @@ def _search(
             continue
         if not len(block.rows) or (rows is not None and not rows[block.rows].any()):
             continue
-        factors = [FactorCoordinates(solution.ensemble, i, block.rows) for i in block.factors]
-        projection = Projection(solution, block, factors)
+        projection = Projection(solution, block)
         known = [previous.places.get(index) for index in block.factors] if previous else [None]
         point = projection.search([x for x in known if x is not None])
         theta[projection.parameters] = projection.values(point)
-        estimate.at_bound[projection.parameters] = projection.at_bound(point)
+        estimate.at_bound[projection.at_bound(point)] = True
         estimate.places.update(zip(block.factors, projection.places(point), strict=True))
         estimate.searched.append(block)
     return estimate

@@ -1,24 +1,76 @@
-"""The search for the curve nearest to E[φ], within one independent block."""
+"""The curve nearest to E[φ] within one independent block, as a problem of least squares."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from dataclasses import replace
 
 import numpy as np
-from scipy import optimize
 
-from pymc_mee._numerics.solver import Solution
+from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
+from pymc_mee._fitting.least_squares import LeastSquares
+from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.problem import Curve, Factor, Linear
+from pymc_mee._numerics.solver import Ensemble, Solution
 from pymc_mee._numerics.solver.blocks import Block
-from pymc_mee._results.estimate.coordinates import AffineCoordinates, FactorCoordinates
-from pymc_mee._utils.matrices import dense
+from pymc_mee._utils.matrices import best_storage
 from pymc_mee._utils.typing import Array
 
 _TIE_BREAK = 1e-9  # of the signal: a pull to the ensemble's centre, just above rounding
 _STIFFNESS = (1.0, 1e2, 1e4)  # of restrictions, raised in turn
-_STARTS, _MOST_STARTS = 4, 16
-_SWEEPS = 4
-_JOINT_VALUES = 2**22
-_BETTER = 1 - 1e-6
+_TOLERANCE = 1e-13  # the relative gain at which the last descent stops
 _AT_BOUND = 1e-6  # in units of the ensemble's spread
+_LEAST_SPREAD = 1e-4  # on the cube
+_MOST_CANDIDATES = 512
+_SAMPLE = 16  # candidates on which the curve's variation is measured
+
+
+class _EnsembleAxes(FactorAxes):
+    """A factor's cube, measured from the centre of P* in units of its spread."""
+
+    def __init__(self, ensemble: Ensemble, index: int) -> None:
+        factor, nodes = ensemble.curve.factors[index], ensemble.nodes(index)
+        self._cube_map, self._ends = factor.cube_map, ensemble.unit_bounds(index).T
+        unit, probability = nodes.unit, nodes.probability
+        mean = probability @ unit
+        self._spread = np.maximum(np.sqrt(probability @ (unit - mean) ** 2), _LEAST_SPREAD)
+        self._center = self._on_levels(mean)
+        ranks = (np.arange(_MOST_CANDIDATES // 2) + 0.5) / (_MOST_CANDIDATES // 2)
+        self._seeds = unit[np.searchsorted(np.cumsum(probability), ranks)]
+        affine = Straight(factor.law, ensemble.mean[factor.affine])
+        super().__init__(factor, affine, *(self._ends - self._center) / self._spread)
+        self.zero = -self.sizes(factor, np.zeros(self.dimension))
+        self.strides = np.where(self.is_continuous, 0, 1 / (factor.cube_map.levels * self._spread))
+
+    def _on_levels(self, unit: Array) -> Array:
+        """Move each discrete coordinate to the middle of its step."""
+        levels = self._cube_map.levels
+        if not levels.any():
+            return unit
+        return np.where(
+            levels, (np.minimum(np.floor(unit * levels), levels - 1) + 0.5) / levels, unit
+        )
+
+    def to_cube(self, points: Array) -> Array:
+        return np.minimum(
+            np.maximum(self._center + self._spread * points, self._ends[0]), self._ends[1]
+        )
+
+    def from_cube(self, unit: Array) -> Array:
+        return (np.clip(self._on_levels(unit), *self._ends) - self._center) / self._spread
+
+    def values(self, factor: Factor, points: Array) -> tuple[Array, Array]:
+        values, log_density = self._cube_map(self.to_cube(points))
+        return values, log_density == -np.inf
+
+    def from_uniform(self, uniform: Array) -> Array:
+        return self.from_cube(self._cube_map.from_uniform(uniform))
+
+    def candidates(self, here: Array, moving: Array, most: int) -> Array:
+        """Half are spread as P*, and half as the prior."""
+        half = min(most, _MOST_CANDIDATES) // 2
+        seeds = self._seeds[np.arange(half) * len(self._seeds) // half]
+        seeds = seeds[np.append(True, (seeds[1:] != seeds[:-1]).any(axis=1))]
+        wide = self.from_uniform(even_points(self.dimension, half))
+        return np.vstack([self.from_cube(seeds), wide])
 
 
 class Projection:
@@ -28,206 +80,111 @@ class Projection:
     where the curve breaks it.
     """
 
-    def __init__(
-        self, solution: Solution, block: Block, factors: Sequence[FactorCoordinates]
-    ) -> None:
-        problem, linear = solution.problem, solution.problem.curve.linear
-        self.rows, self.factors = block.rows, factors
-        own = linear.parameters[block.columns]
-        self.linear = AffineCoordinates(linear.law.take(block.columns), solution.mean[own])
-        self.parameters = np.concatenate([own, *(factor.parameters for factor in factors)])
-        design = dense(linear.design[block.rows][:, block.columns])
-        self.design = design @ self.linear.root
-        fixed = problem.curve.baseline[block.rows] + design @ self.linear.centered(0.0 * own)
+    def __init__(self, solution: Solution, block: Block) -> None:
+        problem, rows = solution.problem, block.rows
+        self.curve = curve = _within(problem.curve, block)
+        self.factors = [_EnsembleAxes(solution.ensemble, index) for index in block.factors]
+        linear = Straight(curve.linear.law, solution.mean[curve.linear.parameters])
+        self.axes = CurveAxes(curve, linear, self.factors)
+        own = (x for factor in curve.factors for x in (factor.nonlinear, factor.affine))
+        self.parameters = np.concatenate([curve.linear.parameters, *own])
 
-        ends = accumulate([len(own), *(factor.size for factor in factors)])
-        self.spans = [slice(*pair) for pair in pairwise(ends)]
-        self.head = slice(len(own))
-        self.lower = np.concatenate([self.linear.lower, *(f.lower for f in factors)])
-        self.upper = np.concatenate([self.linear.upper, *(f.upper for f in factors)])
-        self.center = np.concatenate([np.zeros(len(own)), *(f.center for f in factors)])
-        self.spread = np.concatenate([np.ones(len(own)), *(f.spread for f in factors)])
-        self.movable = np.concatenate([np.ones(len(own), bool), *(f.movable for f in factors)])
+        noise, self.target = problem.noise.take(rows), solution.fitted[rows]
+        self.hard = hard = noise.scale == 0
+        self.slack = hard & (noise.lower < noise.upper) & (solution.multipliers[rows] == 0)
+        self.floor = np.where(self.slack, problem.observed[rows] - noise.upper, self.target)
+        self.ceiling = np.where(self.slack, problem.observed[rows] - noise.lower, self.target)
 
-        noise, fitted = problem.noise.take(block.rows), solution.fitted[block.rows]
-        self.hard = noise.scale == 0
-        slack = self.hard & (noise.lower < noise.upper) & (solution.multipliers[block.rows] == 0)
-        observed = problem.observed[block.rows]
-        self.target = fitted - fixed
-        self.floor = np.where(slack, observed - noise.upper, fitted) - fixed
-        self.ceiling = np.where(slack, observed - noise.lower, fitted) - fixed
-        self.slack = slack
-
-        variation = self._variation()
-        weights = problem.weights[block.rows]
-        relative = np.sqrt(weights / weights.mean())
-        self.weight = np.where(self.hard, 0, relative / np.where(self.hard, 1, noise.scale))
-        signal = np.linalg.norm(self.weight * variation) or 1.0
-        self.weight[self.hard] = signal / np.where(variation > 0, variation, np.inf)[self.hard]
-        self.pull = np.sqrt(_TIE_BREAK * np.clip(signal, 1, 1e7)) * min(signal, 1) / self.spread
-        self.stages = _STIFFNESS if self.hard.any() and not self.hard.all() else _STIFFNESS[:1]
+        variation, weights = self._variation(), problem.weights[rows]
+        self.sd = np.where(hard, np.inf, noise.scale / np.sqrt(weights / weights.mean()))
+        signal = np.linalg.norm(variation / self.sd) or 1.0
+        self.sd[hard] = np.where(variation > 0, variation, np.inf)[hard] / signal
+        self.pull = np.sqrt(_TIE_BREAK * np.clip(signal, 1, 1e7)) * min(signal, 1)
 
     def _variation(self) -> Array:
         """Return how much each row typically varies."""
-        variation = np.abs(self.design).sum(axis=1)
-        for factor in self.factors:
-            terms = factor.candidates[1]
-            sizes = np.abs(terms[:, 0] - terms[len(terms) // 2, 0]) + np.abs(terms[:, 1:]).sum(1)
-            variation[factor.places] += sizes.mean(axis=0)
+        variation = abs(self.axes.linear.standardized(self.curve.linear.design)).sum(axis=1)
+        for factor, axes, _ in self.axes.each(self.curve):
+            center = np.zeros(axes.dimension)
+            terms = axes.terms(factor, axes.candidates(center, center == 0, _SAMPLE))
+            if len(terms := terms[np.isfinite(terms).all(axis=(1, 2))]):
+                terms[:, 0] -= terms[len(terms) // 2, 0].copy()
+                variation[factor.rows] += np.abs(terms).sum(axis=1).mean(axis=0)
         return variation
 
-    def curve(self, point: Array) -> Array:
-        curve = self.design @ point[self.head]
-        for factor, span in zip(self.factors, self.spans, strict=True):
-            curve[factor.places] += factor.curve(point[span])
-        return curve
+    def _problem(self, stiffness: float) -> LeastSquares:
+        # Narrowing the noise by `pull` leaves the penalty on w only the weight to break ties.
+        sd = self.pull * self.sd / np.where(self.hard, stiffness, 1)
 
-    def values(self, point: Array) -> Array:
-        parts = (f.values(point[span]) for f, span in zip(self.factors, self.spans, strict=True))
-        return np.concatenate([self.linear.values(point[self.head]), *parts])
+        def loss(values: Array) -> tuple[Array, Array, Array]:
+            residuals = np.clip(values, self.floor, self.ceiling) - values
+            weights = ~(self.slack & (residuals == 0)) / sd**2
+            return weights * residuals**2, residuals, weights
 
-    def _gap(self, point: Array) -> Array:
-        curve = self.curve(point)
-        return curve - np.clip(curve, self.floor, self.ceiling)
-
-    def _weights(self, stiffness: float, point: Array | None = None) -> Array:
-        """Return the weight of each row; at a `point`, none for an inequality that it meets."""
-        weight = self.weight * np.where(self.hard, stiffness, 1)
-        if point is not None and self.slack.any():
-            weight[self.slack & (self._gap(point) == 0)] = 0
-        return weight
-
-    def _residuals(self, point: Array, stiffness: float) -> Array:
-        pulls = self.pull * (point - self.center)
-        return np.append(self._weights(stiffness) * self._gap(point), pulls[self.movable])
-
-    def _slopes(self, point: Array, stiffness: float) -> Array:
-        slopes = np.zeros((len(self.rows), len(point)))
-        slopes[:, self.head] = self.design
-        for factor, span in zip(self.factors, self.spans, strict=True):
-            slopes[factor.places, span] = factor.slopes(point[span]).T
-        slopes *= self._weights(stiffness, point)[:, None]
-        return np.vstack([slopes, np.diag(self.pull)[self.movable]])[:, self.movable]
-
-    def _descend(self, start: Array, tolerance: float) -> tuple[float, Array]:
-        """Return the local minimum below `start`, after its squared distance."""
-        point, free = start.copy(), self.movable
-
-        def moved(position: Array) -> Array:
-            # SciPy sizes its first step by the start's distance from zero.
-            point[free] = np.clip(start[free] + (position - 1) * unit, lower, upper)
-            return point
-
-        unit, lower, upper = self.spread[free], self.lower[free], self.upper[free]
-        position = np.ones(len(unit))
-        for stiffness in self.stages if free.any() else ():
-            position = optimize.least_squares(
-                lambda position, stiffness: self._residuals(moved(position), stiffness),
-                position,
-                lambda position, stiffness: self._slopes(moved(position), stiffness) * unit,
-                bounds=(1 + (lower - start[free]) / unit, 1 + (upper - start[free]) / unit),
-                ftol=tolerance,
-                xtol=tolerance**0.75,
-                gtol=None,
-                max_nfev=300,
-                args=(stiffness,),
-            ).x
-        return float(np.sum(self._residuals(moved(position), self.stages[-1]) ** 2)), point
-
-    def _best_pairings(self, pools: Sequence[tuple[Array, Array]], count: int) -> list[Array]:
-        """Pair the factors' pools of candidates at random; return the best few that lie apart."""
-        width = 1 + len(self.linear.mean) + sum(f.factor.law.size for f in self.factors)
-        total = max(len(unit) for unit, _ in pools) * min(len(self.factors), 2)
-        total = max(min(total, _JOINT_VALUES // (width * len(self.rows))), 1)
-        rng, points = np.random.default_rng(0), np.zeros((total, len(self.center)))
-        terms, affine = np.zeros((total, width, len(self.rows))), np.ones(len(self.center), bool)
-        first = 1 + len(self.linear.mean)
-        terms[:, 1:first] = self.design.T
-        for factor, span, (unit, own) in zip(self.factors, self.spans, pools, strict=True):
-            chosen = np.resize(rng.permutation(len(unit)), total)
-            points[:, span][:, : factor.dimension] = unit[chosen]
-            affine[span][: factor.dimension] = False
-            terms[:, 0, factor.places] += own[chosen, 0]
-            terms[:, first : (first := first + own.shape[1] - 1), factor.places] = own[chosen, 1:]
-        weight = self.weight * ~self.slack
-        distance, points[:, affine] = _profile(
-            terms, self.target, weight, self.lower[affine], self.upper[affine]
+        return LeastSquares(
+            self.curve, self.axes, self.target, np.where(self.slack, np.inf, sd), loss
         )
-        starts: list[Array] = []
-        for point in points[np.argsort(distance)][:64]:
-            gaps = (np.abs((point - other) / self.spread)[~affine].max() for other in starts)
-            if len(starts) < count and min(gaps, default=np.inf) > 0.5:
-                starts.append(point)
-        return starts
-
-    def _swept(self, point: Array) -> Array:
-        """Give each factor in turn its best candidate, with the other terms as they are."""
-        point, gap = point.copy(), self.target - self.curve(point)
-        weight = self._weights(self.stages[-1], point)
-        for factor, span in zip(self.factors, self.spans, strict=True):
-            own, affine = factor.places, factor.affine
-            pools = zip(factor.candidates, factor.neighbours(point[span]), strict=True)
-            unit, terms = map(np.concatenate, pools)
-            target = gap[own] + factor.curve(point[span])
-            distance, best = _profile(terms, target, weight[own], affine.lower, affine.upper)
-            if distance.min() < 0.99 * np.sum((weight * gap)[own] ** 2):
-                point[span] = np.append(unit[distance.argmin()], best[distance.argmin()])
-                gap[own] = target - factor.curve(point[span])
-        return point
 
     def search(self, places: Sequence[Array] = ()) -> Array:
         """Return the coordinates of the nearest curve, from `places` if each factor has one."""
+        problem, point = self._problem(_STIFFNESS[0]), np.zeros(len(self.axes.lower))
         if len(places) == len(self.factors):
-            pools = [f.finite(place[None]) for f, place in zip(self.factors, places, strict=True)]
-            distance, point = self._best_of(self._best_pairings(pools, 1))
+            starts = [x.from_cube(place) for x, place in zip(self.factors, places, strict=True)]
+            point[~self.axes.is_straight] = np.concatenate(starts)
+            point = problem.resume(point)
         else:
-            starts = self._best_pairings([f.candidates for f in self.factors], _MOST_STARTS)
-            distance, point = self._best_of(starts[:_STARTS])
             # A curve further from E[φ] than the noise is wrong, or only a local minimum.
-            if distance > len(self.rows) and len(starts) > _STARTS:
-                other = self._best_of(starts[_STARTS:])
-                distance, point = other if other[0] < _BETTER * distance else (distance, point)
-        return self._descend(point, 1e-13)[1]
+            point = problem.explore(point, point == 0, len(self.sd) / self.pull**2)
+        for stiffness in _STIFFNESS[1:] if self.hard.any() and not self.hard.all() else ():
+            point = problem.descend(point[None])[0][0]
+            problem = self._problem(stiffness)
+            point = problem.resume(point)
+        return problem.descend(point[None], _TOLERANCE)[0][0]
 
-    def _best_of(self, starts: Sequence[Array]) -> tuple[float, Array]:
-        """Descend from each start, then move one factor at a time while that helps."""
-        found = [self._descend(start, 1e-6) for start in starts]
-        distance, point = min(found, key=lambda pair: pair[0])
-        for _ in range(_SWEEPS + np.count_nonzero(~self.movable)):
-            if np.array_equal(start := self._swept(point), point):
-                break
-            if (other := self._descend(start, 1e-6))[0] > _BETTER * distance:
-                break
-            distance, point = other
-        return distance, point
+    def values(self, point: Array) -> Array:
+        """Return the entries `parameters` of θ."""
+        parts = [self.axes.linear.values(point[self.axes.head])]
+        for factor, axes, span in self.axes.each(self.curve):
+            here, affine = point[span][: axes.dimension], point[span][axes.dimension :]
+            parts += [axes.values(factor, here[None])[0][0], axes.affine.values(affine)]
+        return np.concatenate(parts)
 
     def places(self, point: Array) -> list[Array]:
         """Return where each factor lies on its cube."""
-        return [point[s][: f.dimension] for f, s in zip(self.factors, self.spans, strict=True)]
+        pairs = zip(self.factors, self.axes.spans, strict=True)
+        return [axes.to_cube(point[span][: axes.dimension]) for axes, span in pairs]
 
     def at_bound(self, point: Array) -> Array:
-        """Return whether each parameter is at a bound, as far as the curve can tell."""
-        room = np.minimum(point - self.lower, self.upper - point)
-        held = self.movable & (room < _AT_BOUND * self.spread)
+        """Return the entries of θ that are at a bound, as far as the curve can tell."""
+        room = np.minimum(point - self.axes.lower, self.axes.upper - point)
+        held = self.axes.is_continuous & (room < _AT_BOUND)
         if held.any():
-            effects = np.linalg.norm(self._slopes(point, 1.0), axis=0)
-            held[self.movable] &= effects * room[self.movable] < 1
-        flags = [held[self.head]]
-        for factor, span in zip(self.factors, self.spans, strict=True):
-            nonlinear = np.zeros(len(factor.factor.nonlinear), bool)
-            nonlinear[factor.factor.cube_map.entries[held[span][: factor.dimension]]] = True
-            flags += [nonlinear, held[span][factor.dimension :]]
-        return np.concatenate(flags)
+            [design] = self.axes.linearized(self.curve, point[None])[1]
+            held &= np.sqrt((design * design).T @ (~self.slack / self.sd**2)) * room < 1
+        return self.axes.parameters[held]
 
 
-def _profile(
-    terms: Array, target: Array, weight: Array, lower: Array, upper: Array
-) -> tuple[Array, Array]:
-    """Fit the affine coordinates of each candidate; return its squared distance, and them."""
-    gap, slopes = (target - terms[:, 0]) * weight, terms[:, 1:] * weight
-    gram = slopes @ slopes.transpose(0, 2, 1)
-    diagonal = np.einsum("nii->ni", gram)
-    diagonal += 1e-10 * diagonal + 1e-200
-    best = np.clip(np.linalg.solve(gram, slopes @ gap[:, :, None])[:, :, 0], lower, upper)
-    gap -= (best[:, None] @ slopes)[:, 0]
-    return np.nan_to_num(np.einsum("nr,nr->n", gap, gap), nan=np.inf), np.nan_to_num(best)
+def _within(curve: Curve, block: Block) -> Curve:
+    """Return a block's terms on its rows alone. Parameters keep their place in θ."""
+
+    def on_rows(factor: Factor) -> Factor:
+        places = np.searchsorted(block.rows, factor.rows)
+        kept = block.rows[np.minimum(places, len(block.rows) - 1)] == factor.rows
+        if kept.all():
+            return replace(factor, rows=places)
+        packing, packed = factor.packing, factor.packed
+        return replace(
+            factor,
+            rows=places[kept],
+            evaluate=lambda values: factor.evaluate(values)[:, :, kept],
+            packing=packing and replace(packing, owners=packing.owners[:, kept]),
+            packed=packed and (lambda values: packed(values)[:, :, kept]),
+        )
+
+    whole, columns = curve.linear, block.columns
+    design = (
+        whole.design[block.rows][:, columns] if len(columns) else np.empty((len(block.rows), 0))
+    )
+    linear = Linear(whole.parameters[columns], whole.law.take(columns), best_storage(design))
+    factors = tuple(on_rows(curve.factors[index]) for index in block.factors)
+    return Curve(curve.baseline[block.rows], linear, factors, curve.parameter_label)

@@ -1,11 +1,14 @@
 """How far the truth may lie from the estimate before the data are counted."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.laws import CubeMap, Law
+from pymc_mee._numerics.laws.cube_maps import BoxMap
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import PointEstimate
 from pymc_mee._utils.typing import Array, Matrix
@@ -42,9 +45,23 @@ def prior_root(solution: Solution, estimate: PointEstimate, design: Matrix) -> M
             (factor.nonlinear, root),
             (factor.affine, _of_law(factor.law, theta[factor.affine])),
         ]
-    order = np.argsort(np.concatenate([parameters for parameters, _ in parts]))
-    root = sparse.block_diag([sparse.coo_array(root) for _, root in parts], format="csr")
-    return root if len(parts) == 1 else root[order][:, order]
+    return parts[0][1] if len(parts) == 1 else _joined(parts, len(theta))
+
+
+def _joined(parts: Sequence[tuple[Array, Matrix]], size: int) -> Matrix:
+    """Return the matrix with each root on its parameters. A flat root is a diagonal."""
+    entries = []
+    for parameters, root in parts:
+        if root.ndim == 1:
+            entries.append((root, parameters, parameters))
+        elif sparse.issparse(root):
+            rows, columns, values = sparse.find(root)
+            entries.append((values, parameters[rows], parameters[columns]))
+        else:
+            rows, columns = np.indices(root.shape).reshape(2, -1)
+            entries.append((root.ravel(), parameters[rows], parameters[columns]))
+    values, *places = map(np.concatenate, zip(*entries, strict=True))
+    return sparse.csr_array((values, tuple(places)), shape=(size, size))
 
 
 def symmetric_root(covariance: Array) -> Array:
@@ -72,11 +89,15 @@ def _of_law(law: Law, values: Array) -> Matrix:
     widening = _widening(values - law.center, law.scale)
     for group in law.groups:
         widening[group] = widening[group].max()
-    return sparse_root(law, np.zeros(law.size)) * widening[:, None] if law.size else np.eye(0)
+    if law.groups:
+        return sparse_root(law, np.zeros(law.size)) * widening[:, None]
+    return law.scale * widening
 
 
 def _of_cube_map(cube_map: CubeMap, values: Array) -> Array:
     """Return the root for parameters on nodes. Those that are discrete are held fixed."""
+    if isinstance(cube_map, BoxMap):
+        return np.diag(cube_map.scale / np.sqrt(12))
     points = cube_map(prior_points(cube_map, _POINTS))[0]
     low, middle, high = np.quantile(points, [0.16, 0.5, 0.84], axis=0)
     typical = (np.abs(points - middle) <= _TAIL * (high - low) / 2) | (high == low)
