@@ -85,6 +85,11 @@ class LeastSquares:
         places = self._descend(starts, tolerance)
         return np.array([x.point for x in places]), np.array([x.cost for x in places])
 
+    def reach(self, point: Array) -> float:
+        """Return how far an undamped step from `point` would go."""
+        step = self._step(self._places(point[None])[0], 0, self.axes.is_continuous) - point
+        return np.abs(step).max()
+
     def _improved(self, starts: Array, moving: Array) -> _Place:
         """Descend from `starts`, then move single factors to other basins while that helps."""
         found = self._descend(starts, _ROUGH)

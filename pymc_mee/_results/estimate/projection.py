@@ -15,7 +15,9 @@ from pymc_mee._utils.matrices import best_storage
 from pymc_mee._utils.typing import Array
 
 _TIE_BREAK = 1e-9  # of the signal: a pull to the ensemble's centre, just above rounding
-_STIFFNESS = (1.0, 1e2, 1e4)  # of restrictions, raised in turn
+_STIFFNESS = (1e2, 1e4)  # of restrictions, raised in turn from 1
+_VALLEY = 0.05  # in spreads: a step this long that gains so little runs along a valley
+_EASING = (1e3, 30.0)  # of the noise, lowered in turn to 1
 _TOLERANCE = 1e-13  # the relative gain at which the last descent stops
 _AT_BOUND = 1e-6  # in units of the ensemble's spread
 _LEAST_SPREAD = 1e-4  # on the cube
@@ -112,9 +114,9 @@ class Projection:
                 variation[factor.rows] += np.abs(terms).sum(axis=1).mean(axis=0)
         return variation
 
-    def _problem(self, stiffness: float) -> LeastSquares:
+    def _problem(self, stiffness: float, easing: float = 1.0) -> LeastSquares:
         # Narrowing the noise by `pull` leaves the penalty on w only the weight to break ties.
-        sd = self.pull * self.sd / np.where(self.hard, stiffness, 1)
+        sd = easing * self.pull * self.sd / np.where(self.hard, stiffness, 1)
 
         def loss(values: Array) -> tuple[Array, Array, Array]:
             residuals = np.clip(values, self.floor, self.ceiling) - values
@@ -127,7 +129,7 @@ class Projection:
 
     def search(self, places: Sequence[Array] = ()) -> Array:
         """Return the coordinates of the nearest curve, from `places` if each factor has one."""
-        problem, point = self._problem(_STIFFNESS[0]), np.zeros(len(self.axes.lower))
+        problem, point = self._problem(1), np.zeros(len(self.axes.lower))
         if len(places) == len(self.factors):
             starts = [x.from_cube(place) for x, place in zip(self.factors, places, strict=True)]
             point[~self.axes.is_straight] = np.concatenate(starts)
@@ -135,7 +137,14 @@ class Projection:
         else:
             # A curve further from E[φ] than the noise is wrong, or only a local minimum.
             point = problem.explore(point, point == 0, len(self.sd) / self.pull**2)
-        for stiffness in _STIFFNESS[1:] if self.hard.any() and not self.hard.all() else ():
+        if problem.reach(point) > _VALLEY:
+            # Steps along a curved valley are short unless its walls are low.
+            eased = point[None]
+            for easing in _EASING:
+                eased = self._problem(1, easing).descend(eased)[0]
+            points, costs = problem.descend(np.vstack([eased, point]))
+            point = points[costs.argmin()]
+        for stiffness in _STIFFNESS if self.hard.any() and not self.hard.all() else ():
             point = problem.descend(point[None])[0][0]
             problem = self._problem(stiffness)
             point = problem.resume(point)
