@@ -187,7 +187,10 @@ def bootstrap(
         {x: x in uncertainty.estimation.description.scales for x in layout.shapes}
     )
     stderr[is_scale > 0] = np.nan
-    from_prior = uncertainty.errors(variables).prior_share > 0.5
+    errors = uncertainty.errors(variables)
+    from_prior = errors.prior_share > 0.5
+    if sandwich.effects:  # their part of the prior's share was added above
+        from_prior &= stderr**2 < 0.5 * errors.stderr**2
     notes = np.select([is_scale > 0, from_prior], [_HELD_FIXED, _MISSES_THE_PRIOR], "")
     return Bootstrap(
         layout.dataset(values, [DIM]),
