@@ -72,6 +72,7 @@ def _of_function(function: Trace, entries: Array, estimation: Estimation) -> lis
     return [mean, sd, _STANDARD_ERRORS * sd / np.sqrt(count)]
 
 
+@np.errstate(all="ignore")
 def _weighted(values: Array, probability: Array) -> tuple[Array, Array]:
     used = probability > 0
     values, probability = values[used], probability[used]

@@ -79,9 +79,7 @@ def new_integrator(
     elif not noisy.all():
         floor = _DROPPED_IF_EXACT
     floor += _ROUNDING * float(np.linalg.norm(integrand.baseline / unit))
-    basis = Basis(unit, floor, np.zeros((len(unit), 0)))
-    basis = basis if integrand.packing is None else basis.uncompressed()
-    integrator = method(integrand, basis, extent, resources)
+    integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), extent, resources)
     integrator.seed = seed
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank

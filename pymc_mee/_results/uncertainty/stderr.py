@@ -228,7 +228,11 @@ class Uncertainty:
                 points = np.where(in_scales.any(0), scales.draw(count, rng, widening), scales.point)
                 tangent += in_scales @ (points - scales.point).T
                 found = part.with_scales(scales.joined(drawn, points))
-            return np.sort(tangent), np.sort(np.nan_to_num(found[:, :size] - values).T)
+            change = (found[:, :size] - values).T
+            # A draw past the function's domain, as of a logarithm, ranks with those at its edge.
+            edges = (x.reduce(change, 1, keepdims=True, initial=0) for x in (np.fmin, np.fmax))
+            change = np.where(np.isnan(change), np.where(tangent < 0, *edges), change)
+            return np.sort(tangent), np.sort(np.nan_to_num(change))
 
         tangent, change = changes(max(1, reach.max() / _REACH))
         half_width, rough = reach * np.sqrt(variance), np.zeros(size)

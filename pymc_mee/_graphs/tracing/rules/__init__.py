@@ -5,10 +5,9 @@ from pymc_mee._graphs.tracing.rules import (
     control,
     linalg,
     movement,
-    ode,
     opaque,
     scan,
     shapes,
 )
 
-__all__ = ["arithmetic", "control", "linalg", "movement", "ode", "opaque", "scan", "shapes"]
+__all__ = ["arithmetic", "control", "linalg", "movement", "opaque", "scan", "shapes"]
