@@ -1,4 +1,4 @@
-"""Draws from the estimate's error: Gaussian, folded into the priors' bounds.
+"""Draws from the estimate's error: Gaussian, folded into the priors' bounds and the inequalities.
 
 A draw outside is reflected in a weighted sum of the bounds that it breaks (the surrogate form of
 Motzkin and Schoenberg's relaxation). The mirror stands in the metric of the covariance, so exact
@@ -13,7 +13,7 @@ from scipy import sparse
 from pymc_mee._results.uncertainty.bounds import Bounds
 from pymc_mee._results.uncertainty.sandwich import Sandwich
 from pymc_mee._utils.matrices import chunks
-from pymc_mee._utils.typing import Array
+from pymc_mee._utils.typing import Array, Matrix
 
 _MOST_REFLECTIONS = 100
 _ROUNDING = 1e-10  # a step past a bound, in sds, that is simply clipped
@@ -28,11 +28,27 @@ class ErrorDraws:
     def __init__(self, sandwich: Sandwich, bounds: Bounds) -> None:
         self._sandwich, self._linear = sandwich, sandwich.linear
         self.center = np.nan_to_num(self._linear.estimate.theta)
-        self._room = (
-            np.minimum(bounds.lower - self.center, 0)[:, None],
-            np.maximum(bounds.upper - self.center, 0)[:, None],
-        )
         self._bounds = bounds
+
+    @cached_property
+    def _inequalities(self) -> Array:
+        problem = self._linear.solution.problem
+        return np.flatnonzero((problem.weights > 0) & ~self._linear.used)
+
+    @cached_property
+    def _limited(self) -> Matrix:
+        """The slopes of all that has limits: θ itself, then the inequalities' tangents."""
+        slopes = sparse.csr_array(self._linear.design[self._inequalities])
+        return sparse.vstack([sparse.eye_array(len(self.center)), slopes], "csr")
+
+    @cached_property
+    def _room(self) -> tuple[Array, Array]:
+        """How far each of those can fall and rise, as columns."""
+        problem, rows, bounds = self._linear.solution.problem, self._inequalities, self._bounds
+        residuals = (problem.observed - self._linear.values)[rows]
+        fall = np.append(bounds.lower - self.center, residuals - problem.noise.upper[rows])
+        rise = np.append(bounds.upper - self.center, residuals - problem.noise.lower[rows])
+        return np.minimum(fall, 0)[:, None], np.maximum(rise, 0)[:, None]
 
     def __call__(self, count: int, rng: np.random.Generator) -> Array:
         """Return draws, as rows, whose curves lie as near the estimate's as their errors say."""
@@ -63,28 +79,28 @@ class ErrorDraws:
 
     @cached_property
     def _variance(self) -> Array:
-        """Each parameter's variance. A rough one will do, as it only weighs the bounds."""
+        """The variances of the limited quantities. Rough ones will do, as they only weigh them."""
         if (root := self._sandwich.compressed) is not None:
-            return np.sum(root.whole**2, axis=0)[:, None]
+            return np.sum((self._limited @ root.whole.T) ** 2, axis=1, keepdims=True)
         causes = np.random.default_rng(0).standard_normal((self._sandwich.n_causes, 16))
-        return np.mean(self._times(causes) ** 2, axis=1, keepdims=True)
+        return np.mean((self._limited @ self._times(causes)) ** 2, axis=1, keepdims=True)
 
     @np.errstate(all="ignore")
     def _fold(self, errors: Array) -> Array:
         """Reflect each column until it is within the bounds, or else draw it in."""
         outside, slack = np.arange(errors.shape[1]), _ROUNDING * np.sqrt(self._variance)
         for _ in range(_MOST_REFLECTIONS):
-            excess = np.clip(own := errors[:, outside], *self._room) - own
+            excess = np.clip(own := self._limited @ errors[:, outside], *self._room) - own
             excess[(np.abs(excess) <= slack) | (slack == 0)] = 0
             broken = excess.any(axis=0)
             outside, excess = outside[broken], excess[:, broken]
             if not outside.size:
                 return errors
             weights = np.where(excess != 0, excess / self._variance, 0)
-            normal = self._transposed_times(weights)
+            normal = self._transposed_times(self._limited.T @ weights)
             distance = np.sum(weights * excess, axis=0) / np.sum(normal**2, axis=0)
             errors[:, outside] += self._times(normal * np.nan_to_num(2 * distance, posinf=0))
-        shares = np.clip(own := errors[:, outside], *self._room) / own
+        shares = np.clip(own := self._limited @ errors[:, outside], *self._room) / own
         errors[:, outside] *= np.min(shares, axis=0, where=shares > 0, initial=1)
         return errors
 
