@@ -12,7 +12,7 @@ from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.layout import Layout
 from pymc_mee._results.estimate.nearest import PointEstimate, point_estimate
 from pymc_mee._results.goodness import misfits
-from pymc_mee._results.uncertainty.bounds import Bounds
+from pymc_mee._results.uncertainty.bounds import Bounds, fixed_totals, room_in_totals
 from pymc_mee._results.uncertainty.draws import ErrorDraws
 from pymc_mee._results.uncertainty.linearization import Linearization
 from pymc_mee._results.uncertainty.prior_root import is_discrete
@@ -35,6 +35,7 @@ _PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 o
 _DRAWS, _FEWEST_DRAWS, _DRAWN_NUMBERS = 1024, 64, 2**23  # that carry an interval through a function
 _SMALL_VARIABLE = 100  # entries, whose errors are exact however large the others are
 _NEGLIGIBLE = 1e-6  # the share of a variance below which the scales' part is only rounding
+_MARGIN = 1e-12  # of the room, so that rounding takes no end past a bound; one of 0 is met exactly
 _REACH = 1.8  # in sds; those draws are widened until the interval ends within it
 
 
@@ -146,6 +147,7 @@ class Uncertainty:
         reach = special.stdtrit(dof, (1 + ci_prob) / 2)
         room = self._room(slopes)
         ends = values + np.clip(np.outer([-1, 1], reach * np.sqrt(variance)), *room)
+        ends[np.abs(ends) < 2 * _MARGIN * np.abs(values)] = 0
         share = np.where(variance > 0, prior / variance, 0)
 
         flat = np.zeros(len(values), bool)
@@ -204,7 +206,10 @@ class Uncertainty:
         rising, falling = (sparse.csr_array(slopes * (sign * slopes > 0)) for sign in (1, -1))
         rising.eliminate_zeros(), falling.eliminate_zeros()
         least, most = rising @ down + falling @ up, rising @ up + falling @ down
-        return np.array([np.fmin(least, 0), np.fmax(most, 0)]) * (1 - 1e-12)
+        if slopes.nnz and (totals := fixed_totals(self.linear)).nnz:
+            fall, rise = room_in_totals(slopes, totals, -down)
+            least, most = np.fmax(least, fall), np.fmin(most, rise)
+        return np.array([np.fmin(least, 0), np.fmax(most, 0)]) * (1 - _MARGIN)
 
     def _curved_ends(
         self, part: FreeVariables, in_scales: Array, reach: Array, variance: Array, ci_prob: float
