@@ -9,12 +9,14 @@ from scipy import special
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._numerics.problem import Problem
+from pymc_mee._results.response import fitted_response
 from pymc_mee._results.uncertainty.linearization import Linearization
 from pymc_mee._utils.typing import Array
 
 _ALARM = 1e-3  # the p-value below which a result says that its curve does not fit
 _MATERIAL = 1.25  # and the least excess of χ² for that, since many rows detect any trifle
 _MIXTURE_FITS = 0.5  # the most of the estimate's χ² that a mixture may keep and take the blame
+_HELD_BACK = 0.5  # the share of that excess which the priors must cause to take the blame
 _FAINT_TILT = 0.01  # in inverse sds, for the kurtosis by differences
 
 
@@ -76,12 +78,31 @@ def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
                 f"{lead}, but {mixed:.3g} for the ensemble's mean. Either the curve is wrong, or "
                 "its parameters truly vary, and then the ensemble describes how.",
             )
+        elif _cost_of_priors(estimation, name) > _HELD_BACK * abs(single - 1):
+            found[name] = Misfit(
+                "held back from the data by the priors",
+                f"The priors hold the estimate back from '{name}': χ²/r is {single:.3g}, though "
+                "other curves come closer. That is usual where the truth lies on their bounds or "
+                "far in their tails. A larger `entropy_weight` follows the data more closely.",
+            )
         else:
             found[name] = Misfit(
                 "no single curve fits: the curve is wrong, or the noise or the priors too narrow",
                 f"{lead}. The curve is wrong, or the noise or the priors are too narrow.",
             )
     return found
+
+
+def _cost_of_priors(estimation: Estimation, name: str) -> float:
+    """Return how far a variable's χ²/r falls for each e-fold of the data's weight."""
+    solution, span = estimation.solution, estimation.description.rows.slices[name]
+    problem = solution.problem
+    rows = span.start + np.flatnonzero(problem.noisy[span])
+    pulls = np.zeros(len(problem.observed))
+    pulls[rows] = (solution.noise_mean - problem.noise.center)[rows]
+    # More weight acts as observations that lie further out along their residuals.
+    slopes = np.divide(pulls, problem.noise.scale**2, out=0 * pulls, where=pulls != 0)
+    return 2 * float(fitted_response(solution, slopes[None])[0] @ pulls) / len(rows)
 
 
 def standardized(problem: Problem, curve: Array) -> Array:
