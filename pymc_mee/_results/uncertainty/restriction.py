@@ -61,7 +61,9 @@ def entropy_ratio_test(uncertainty: Uncertainty, restriction: Restriction) -> En
     gaps = _read_restriction(estimation.description, restriction)
     function = estimation.description.trace([gaps], estimation.scales)
     slopes = dense(function.jacobian(theta))
-    if not np.isfinite(slopes).all() or not slopes.any() or slopes[:, uncertainty.discrete].any():
+    values = function(theta[None])[0]
+    immovable = not slopes.any() or values[~slopes.any(axis=1)].any()
+    if immovable or not np.isfinite(slopes).all() or slopes[:, uncertainty.discrete].any():
         raise ModelError(
             "The restriction must vary smoothly with a continuous parameter that is not a scale, "
             'as in {"slope": 0} or lambda v: v["a"] - 2 * v["b"].'
@@ -84,7 +86,7 @@ def entropy_ratio_test(uncertainty: Uncertainty, restriction: Restriction) -> En
         )
         statistic = 2 * max(rise, 0.0) / max(scale, 1e-300)
     else:
-        scores = np.linalg.lstsq((measured @ whitener).T, function(theta[None])[0] @ whitener)[0]
+        scores = np.linalg.lstsq((measured @ whitener).T, values @ whitener)[0]
         statistic = float(scores @ scores)
     pvalue = float(special.fdtrc(df, dof.min(), statistic / df))
     return EntropyRatioTest(statistic, df, pvalue, scale)
