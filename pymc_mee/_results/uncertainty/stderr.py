@@ -224,7 +224,7 @@ class Uncertainty:
         values, slopes = part.at(theta)[:size], part.slopes(theta)[:size]
 
         def changes(widening: float) -> tuple[Array, Array]:
-            rng, scales = np.random.default_rng(self.estimation.seed), self.scales
+            rng, scales = np.random.default_rng(0), self.scales  # equal fits get equal intervals
             drawn = self.draws.folded(count, rng, widening)
             tangent = slopes @ (drawn - self.draws.center).T
             if scales is None:
