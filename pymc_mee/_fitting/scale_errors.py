@@ -57,7 +57,8 @@ def scale_errors(estimation: Estimation) -> ScaleErrors:
     root = axes / np.sqrt(np.maximum(bends, 1) * least[:, None])
     total = (axes**2 @ np.maximum(bends, 1)) * least
     from_data = np.diag(precision) - from_prior
-    root *= unit[:, None]
+    # A curved ridge can cancel the prior's bend, yet leaves no more room than the prior does.
+    root *= (unit / np.sqrt(np.maximum(np.sum(root**2, axis=1) * from_prior, 1)))[:, None]
     return ScaleErrors(rescaling, point, root @ root.T, np.clip(1 - from_data / total, 0, 1))
 
 
