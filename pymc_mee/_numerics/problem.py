@@ -45,6 +45,7 @@ class Factor:
     packing: Packing | None = None
     packed: Callable[[Array], Array] | None = None
     rounding: Callable[[Array], Array] | None = None
+    proportional: bool = False  # to its one affine parameter, so that c(u) = center · A(u)
 
 
 @dataclass(frozen=True)
