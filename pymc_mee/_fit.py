@@ -9,12 +9,12 @@ import pymc as pm
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pymc_mee._fitting.record import noise_weight
 from pymc_mee._fitting.solve_model import resume, solve_model
 from pymc_mee._model.conditions import require_conditions
 from pymc_mee._model.description import Description
 from pymc_mee._model.read import read_model, resolve_model
 from pymc_mee._numerics.solver import solve
+from pymc_mee._numerics.solver.weight import Weight, read_weight
 from pymc_mee._results.export.saved import SavedFit, read_saved
 from pymc_mee._results.fit import Fit
 from pymc_mee._utils.arguments import (
@@ -29,6 +29,8 @@ from pymc_mee._utils.arguments import (
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.monitor import TIME_LIMIT
 
+_EQUAL_WEIGHTS = 0.5  # of the two entropies, as in the paper
+
 
 def fit(
     model: pm.Model | None = None,
@@ -36,7 +38,7 @@ def fit(
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
     scales: str | Sequence[str] | None = None,
-    entropy_weight: float = 0.5,
+    entropy_weight: float | str | None = None,
     time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
     progressbar: bool = True,
@@ -60,8 +62,10 @@ def fit(
     scales : str or sequence of str, optional
         The names of the free variables to fix by empirical Bayes, in place of those that are found
         to set only a spread. With ``[]``, all variables are tilted.
-    entropy_weight : float, default 0.5
+    entropy_weight : float or {"auto", "cv"}, optional
         Golan's γ: minimise (1 − γ)·KL(P) + γ·Σ KL(Q). A larger value follows the data more closely.
+        For an inverse problem, "auto" takes the most entropy at which the residuals are as small as
+        the noise, and "cv" cross-validates. The default is 0.5, or the rule that `start` followed.
     time_limit : float, default 600
         The seconds that one solve of one independent block may take, here and in later refits.
         Past it there is an error, never another result. ``float("inf")`` lifts it.
@@ -97,7 +101,7 @@ def fit(
     """
     if tol is not None:
         tol = check_share("tol", tol)
-    entropy_weight = check_share("entropy_weight", entropy_weight)
+    weight = read_weight(_EQUAL_WEIGHTS if entropy_weight is None else entropy_weight)
     time_limit = check_positive("time_limit", time_limit)
     check_executor(executor)
     seed = int(random_generator(random_seed).integers(2**31))
@@ -108,12 +112,14 @@ def fit(
         if start is None
         else read_saved(start._estimation if isinstance(start, Fit) else start)
     )
-    if saved and saved.version == 1 and names is None:
-        description = _as_released(model, description, saved, entropy_weight, tol, time_limit)
+    if saved and saved.chosen and entropy_weight is None:
+        weight = read_weight(saved.chosen.rule)
+    if saved and saved.version == 1 and names is None and isinstance(weight, Weight):
+        description = _as_released(model, description, saved, weight, tol, time_limit)
     resumed = saved.start(description) if saved else None
     estimation = solve_model(
         description,
-        entropy_weight=entropy_weight,
+        weight=weight,
         time_limit=time_limit,
         tol=tol,
         seed=resumed.seed if resumed and random_seed is None else seed,
@@ -142,7 +148,7 @@ def _as_released(
     model: pm.Model,
     description: Description,
     saved: SavedFit,
-    entropy_weight: float,
+    weight: Weight,
     tol: float | None,
     time_limit: float,
 ) -> Description:
@@ -155,7 +161,7 @@ def _as_released(
     except ModelError:
         return description
     solver = partial(solve, tol=tol, seed=saved.seed, time_limit=time_limit)
-    is_same = start and resume(released, start, noise_weight(entropy_weight), solver)
+    is_same = start and resume(released, start, weight.noise, solver)
     return released if is_same else description
 
 
@@ -168,7 +174,7 @@ def sample(
     tol: float | None = None,
     start: Fit | xr.DataTree | None = None,
     scales: str | Sequence[str] | None = None,
-    entropy_weight: float = 0.5,
+    entropy_weight: float | str | None = None,
     time_limit: float = TIME_LIMIT,
     random_seed: RandomSeed = None,
     progressbar: bool = True,

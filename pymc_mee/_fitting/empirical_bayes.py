@@ -35,7 +35,7 @@ _VAGUE = 1.01  # a prior is vague if its log density falls at most this fast wit
 @serial_blas()
 def maximize_evidence(description: Description, solver: Solver) -> tuple[Scales, Array | None]:
     """Return the values of the scale variables, and where a nonlinear curve was linearised."""
-    search = _Search(_with_normal_for_automatic(description), solver)
+    search = _Search(with_normal_for_automatic(description), solver)
     point = search.run()
     search.check_noise_is_needed(point)
     best = search.space.scales(point)
@@ -43,7 +43,7 @@ def maximize_evidence(description: Description, solver: Solver) -> tuple[Scales,
     return {name: best[name] for name in description.scales}, anchor
 
 
-def _with_normal_for_automatic(description: Description) -> Description:
+def with_normal_for_automatic(description: Description) -> Description:
     """Let Normal noise of unknown scale stand in for half-widths that are yet to be chosen."""
     scales, observations = dict(description.scales), dict(description.observations)
     for name in description.automatic:

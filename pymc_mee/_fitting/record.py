@@ -7,6 +7,7 @@ from typing import Any
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver import Solution, solve
+from pymc_mee._numerics.solver.weight import Weight
 from pymc_mee._utils.typing import Array
 
 type Solver = Callable[..., Solution]  # `solve`, with the user's options bound
@@ -17,13 +18,13 @@ class Estimation:
     """All that a fit knows.
 
     Flat vectors of the solution follow ``description.parameters`` and ``description.rows``, and
-    ``solution.problem`` is ``description.problem(scales, noise_weight(entropy_weight))``.
+    ``solution.problem`` is ``description.problem(scales, weight.noise)``.
     """
 
     description: Description
     scales: Scales  # the values fixed from the data, by name
     solution: Solution
-    entropy_weight: float
+    weight: Weight
     tol: float | None
     seed: int  # of the solver and of any moments found by sampling
     time_limit: float
@@ -43,8 +44,4 @@ class Start:
     multipliers: Array
     state: dict[str, Array] | None
     seed: int
-
-
-def noise_weight(entropy_weight: float) -> float:
-    """Return the weight of each row's KL(Q), against 1 for KL(P)."""
-    return entropy_weight / (1 - entropy_weight)
+    chosen: Weight | None  # its weight of the entropy, if a rule chose that

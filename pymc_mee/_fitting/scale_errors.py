@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_mee._fitting.ascent import differences
+from pymc_mee._fitting.chosen_weight import rung_of
 from pymc_mee._fitting.evidence import Evidence
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._fitting.rescaling import Rescaling
@@ -40,6 +41,10 @@ def scale_errors(estimation: Estimation) -> ScaleErrors:
     point = np.where(
         space.is_log & (values == 0), rescaling.start + np.log(_SMALLEST), space.point(values)
     )
+    if estimation.weight.rule:  # each scale is then the root of a mean squared residual
+        spare = rung_of(estimation.solution, estimation.weight.noise).spare
+        dof = np.array([spare[rows].sum() for rows in rescaling.rows])
+        return ScaleErrors(rescaling, point, np.diag(unit**2 / (2 * dof)), np.zeros(len(point)))
     if not evidence.is_linear:
         evidence.linearize(point, estimation.anchor)
     evidence.use_saddlepoint = not evidence.is_gaussian

@@ -126,6 +126,11 @@ class Fit:
         return scales_dataset(self._estimation)
 
     @property
+    def entropy_weight(self) -> float:
+        """Golan's γ, as it was given or chosen. The entropy's classical weight is (1 − γ) / γ."""
+        return self._estimation.weight.gamma
+
+    @property
     def entropy(self) -> float:
         """The total entropy H[P*] + Σ H[Q*]; a law that is not uniform counts as −KL."""
         return float(self._estimation.solution.entropy)

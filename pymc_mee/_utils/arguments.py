@@ -11,6 +11,7 @@ from pymc_mee._utils.errors import ModelError
 type RandomSeed = int | Sequence[int] | np.random.Generator | np.random.RandomState | None
 
 ENSEMBLE, ESTIMATE = "ensemble", "estimate"
+AUTO, CROSS_VALIDATION = "auto", "cv"  # the rules that choose the entropy's weight
 
 
 def check_count(name: str, value: Any) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -10,12 +11,15 @@ import xarray as xr
 
 from pymc_mee._fitting.record import Estimation, Start
 from pymc_mee._model.description import Description, Scales
+from pymc_mee._numerics.solver.weight import Weight
+from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 FORMAT_VERSION = 2
 _SAME_PRIOR = 1e-9  # relative: log densities differ by rounding from one machine to another
 _SCALE, _STATE = "scale:", "state:"
+_GIVEN = "given"  # in place of the rule that chose the entropy's weight
 
 
 def mee_group(estimation: Estimation) -> xr.Dataset:
@@ -34,7 +38,13 @@ def mee_group(estimation: Estimation) -> xr.Dataset:
         checksum=_checksum(description, estimation.scales),
         scale_priors=json.dumps(_scale_priors(description, estimation.scales).tolist()),
         seed=estimation.seed,
-        entropy_weight=estimation.entropy_weight,
+        entropy_weight=estimation.weight.gamma,
+        entropy_weight_rule=estimation.weight.rule or _GIVEN,
+        entropy_weight_search=json.dumps(
+            {name: getattr(estimation.weight, name) for name in ("noise", "path", "level")}
+            if estimation.weight.rule
+            else {}
+        ),
         entropy=solution.entropy,
         divergence=solution.divergence,
         residual=solution.residual,
@@ -59,6 +69,7 @@ class SavedFit(NamedTuple):
     checksum: str
     scale_priors: Array
     seed: int
+    chosen: Weight | None
     arrays: dict[str, Array]
 
     @property
@@ -79,9 +90,8 @@ class SavedFit(NamedTuple):
         if self.parameters != now or shapes != description.rows.shapes:
             return None
         scales = self._under(_SCALE) if self._sets_scales(description) else None
-        return Start(
-            scales, description.rows.join(self.arrays), self._under(_STATE) or None, self.seed
-        )
+        multipliers, state = description.rows.join(self.arrays), self._under(_STATE)
+        return Start(scales, multipliers, state or None, self.seed, self.chosen)
 
     def _under(self, prefix: str) -> dict[str, Array]:
         return {k.removeprefix(prefix): x for k, x in self.arrays.items() if k.startswith(prefix)}
@@ -130,6 +140,7 @@ def read_saved(start: Any) -> SavedFit:
                 str(attrs["checksum"]),
                 np.array(json.loads(attrs["scale_priors"]) if version > 1 else [], float),
                 int(seed),
+                _chosen_weight(attrs) if version > 1 else None,
                 {str(name): _numbers(x) for name, x in group.data_vars.items()},
             )
     except (KeyError, TypeError, ValueError) as error:
@@ -142,6 +153,16 @@ def read_saved(start: Any) -> SavedFit:
         f"`start` was saved in format version {version}, and this release reads up to "
         f"{FORMAT_VERSION}. Upgrade pymc-mee, or leave `start` out."
     )
+
+
+def _chosen_weight(attrs: Mapping[Any, Any]) -> Weight | None:
+    if (rule := attrs["entropy_weight_rule"]) == _GIVEN:
+        return None
+    search = json.loads(attrs["entropy_weight_search"])
+    if rule not in (AUTO, CROSS_VALIDATION) or not 0 < (noise := float(search["noise"])) < np.inf:
+        raise ValueError("its weight of the entropy is not one that a rule can have chosen")
+    path = tuple((float(weight), float(score)) for weight, score in search["path"])
+    return Weight(noise / (1 + noise), noise, rule, path, float(search["level"]))
 
 
 def _numbers(variable: xr.DataArray) -> Array:

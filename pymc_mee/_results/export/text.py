@@ -55,9 +55,12 @@ def report(uncertainty: Uncertainty, summary: pd.DataFrame, size: int) -> Report
         numbers = ", ".join(f"{x:.4g}" for x in islice(value.flat, _MAX_SCALES))
         numbers += ", ..." if value.size > _MAX_SCALES else ""
         if name in description.scales:
-            remarks.append(f"Scale set by empirical Bayes: {name} = {numbers}")
+            source = "from the best fit" if estimation.weight.rule else "by empirical Bayes"
+            remarks.append(f"Scale set {source}: {name} = {numbers}")
         else:
             remarks.append(f"Noise half-width set from the data: {name} ± {numbers}")
+    if estimation.weight.rule:
+        remarks.append(estimation.weight.remark)
     remarks.append(
         f"entropy {solution.entropy:.6g}, divergence {solution.divergence:.6g}, "
         f"balance residual {solution.residual:.1e}"

@@ -100,7 +100,7 @@ class Refitter:
         }
         return solve_model(
             replace(description, observations=observations),
-            entropy_weight=full.entropy_weight,
+            weight=full.weight.rule or full.weight,
             tol=full.tol,
             seed=full.seed,
             time_limit=full.time_limit,

@@ -44,6 +44,7 @@ class Linearization:
         self.solution = solution = estimation.solution
         problem, noise = solution.problem, solution.problem.noise
         self.estimate = estimate
+        self._weight = estimation.weight
         self.used = (problem.weights > 0) & (problem.noisy | (noise.lower == noise.upper))
         self.binding = ~self.used & (solution.multipliers != 0)
         self.curved = np.zeros(len(self.used), bool)  # the rows of nonlinear blocks
@@ -79,6 +80,18 @@ class Linearization:
     def root(self) -> Matrix:
         """A sparse square root of S."""
         return prior_root(self.solution, self.estimate, self.design)
+
+    @cached_property
+    def prior_factor(self) -> float:
+        """The truth's spread over the root of S: 1, unless the data chose the entropy's weight.
+
+        Its square is then 1 / α. As the rules smooth more than the evidence does, it is raised to
+        the spread that the fitted directions show (MacKay): intervals otherwise cover 40 to 75%.
+        """
+        if not self._weight.rule:
+            return 1.0
+        fitted = max(self.used.sum() - self.spare.sum(), 1)
+        return np.sqrt(max(self._weight.noise, 2 * self.solution.ensemble.divergence / fitted))
 
     @cached_property
     def noise_root(self) -> Matrix:
@@ -146,7 +159,7 @@ class Linearization:
         shift = np.zeros((len(curvature.scale), slopes.shape[1]))
         shift[:size] = self.root.T @ slopes
         response, inner = curvature.solve(np.zeros((len(self.used), slopes.shape[1])), shift)
-        return response, -inner[:size]
+        return response, -self.prior_factor * inner[:size]
 
     @np.errstate(all="ignore")
     def response(self, slopes: Matrix) -> Response:
@@ -165,7 +178,7 @@ class Linearization:
         size = self.root.shape[1]
         shift = np.zeros((len(curvature.scale), data.shape[1]))
         if prior is not None:
-            shift[:size] = -prior
+            shift[:size] = -self.prior_factor * prior
         return self.root @ curvature.solve(data, shift)[1][:size]
 
     def step(self, change: Array) -> Array:

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy import special
 
-from pymc_mee._fitting.record import Estimation, noise_weight
+from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.description import Description, Observation
 from pymc_mee._numerics.laws import Exact
 from pymc_mee._numerics.solver import Solution
@@ -146,7 +146,7 @@ def _solve_restricted(estimation: Estimation, gaps: Variable, size: int) -> Solu
     description, zeros = estimation.description, np.zeros(size)
     balance = Observation(gaps, gaps, zeros, lambda *_: Exact(zeros), pt.constant(zeros))
     extended = replace(description, observations={**description.observations, _NAME: balance})
-    problem = extended.problem(estimation.scales, noise_weight(estimation.entropy_weight))
+    problem = extended.problem(estimation.scales, estimation.weight.noise)
     try:
         return estimation.resolve(problem, diagnose=False)
     except InfeasibleError:

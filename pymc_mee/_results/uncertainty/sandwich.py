@@ -261,7 +261,8 @@ class Sandwich:
     def nominal(self, slopes: Matrix) -> Array:
         """Return a root of the covariance that Q* implies, with a column for each function."""
         response = self.linear.response(slopes)
-        return np.vstack([self.linear.noise_root.T @ response.noise, response.prior])
+        prior = response.prior / self.linear.prior_factor
+        return np.vstack([self.linear.noise_root.T @ response.noise, prior])
 
     def errors(self, causes: Array) -> Array:
         """Return the errors in θ for columns of standardised causes: the noise, then the prior."""

@@ -1,0 +1,137 @@
+"""The chosen weight of the entropy beside the best one, and beside ana_cont's χ² kink.
+
+Run ``python -m benchmarks.entropy_weight [runs]`` in the repository's root. It prints the tables of
+docs/inverse-problems.md.
+"""
+
+import contextlib
+import io
+import sys
+from functools import partial
+
+import numpy as np
+import pymc as pm
+
+import pymc_mee as mee
+from benchmarks.speed.measure import best, duration, print_table, times, use_cpu_time
+
+BETA = 20.0
+FREQUENCIES, TIMES = np.linspace(-8, 8, 401), np.linspace(0, BETA, 121)
+ALPHAS = 10.0 ** np.arange(5, -3.1, -0.25)  # in units of the chosen one, the best is among these
+
+
+def peaks(grid, *shapes):
+    spectrum = sum(mass / sd * np.exp(-0.5 * ((grid - at) / sd) ** 2) for at, sd, mass in shapes)
+    return spectrum / spectrum.sum()
+
+
+def continuation():
+    kernel = np.exp(-TIMES[:, None] * FREQUENCIES - np.logaddexp(0, -BETA * FREQUENCIES))
+    return kernel, peaks(FREQUENCIES, (-2, 0.7, 0.45), (1.5, 0.6, 0.55)), 1e-4
+
+
+def blur():
+    grid = np.linspace(0, 1, 120)
+    kernel = np.exp(-0.5 * ((grid[:, None] - grid) / 0.04) ** 2)
+    return kernel / kernel.sum(0), peaks(grid, (0.3, 0.04, 0.6), (0.65, 0.07, 0.4)), 5e-4
+
+
+def inverse_laplace():
+    log_rates = np.linspace(-2, 2, 100)
+    kernel = np.exp(-np.geomspace(0.005, 100, 80)[:, None] * 10**log_rates)
+    return kernel, peaks(log_rates, (-0.7, 0.2, 0.5), (0.7, 0.25, 0.5)), 1e-3
+
+
+def noisy_model(problem, noise, seed):
+    """Return a model with a flat default, and its data."""
+    kernel, truth, sigma = problem
+    lags = np.abs(np.subtract.outer(*[np.arange(len(kernel))] * 2))
+    covariance = sigma**2 * (0.7 if noise == "correlated" else 0.0) ** lags
+    y = np.random.default_rng(seed).multivariate_normal(
+        kernel @ truth, covariance, method="cholesky"
+    )
+    with pm.Model() as model:
+        mean = kernel @ pm.Poisson("f", 1 / len(truth), shape=len(truth))
+        if noise == "correlated":
+            pm.MvNormal("y", mean, covariance, observed=y)
+        else:
+            pm.Normal(
+                "y", mean, pm.HalfNormal("sigma") if noise == "unknown" else sigma, observed=y
+            )
+    return model, y
+
+
+def fit(model, weight, start=None):
+    return mee.fit(model, entropy_weight=weight, start=start, progressbar=False)
+
+
+def error(result, truth):
+    return float(np.abs(result.mean["f"].values - truth).sum())
+
+
+def errors_along_path(model, truth, alphas):
+    result, errors = None, np.full(len(alphas), np.inf)
+    with contextlib.suppress(mee.ConvergenceError):
+        for at, alpha in enumerate(alphas):
+            result = fit(model, 1 / (1 + alpha), result)
+            errors[at] = error(result, truth)
+    return errors
+
+
+def accuracy(runs):
+    """L1 errors, over the median error of the best single weight, which knows the truth."""
+    for make in (continuation, blur, inverse_laplace):
+        _, truth, _ = problem = make()
+        for noise in ("known", "unknown", "correlated"):
+            models = [noisy_model(problem, noise, seed)[0] for seed in range(runs)]
+            if noise != "unknown":  # which has the same data as "known"
+                alphas = ALPHAS * (1 / fit(models[0], "auto").entropy_weight - 1)
+                paths = np.array([errors_along_path(x, truth, alphas[12:]) for x in models])
+                floor = np.median(paths, axis=0).min()
+            row = {"Kernel": make.__name__, "Noise": noise}
+            for rule in ("auto", "cv"):
+                ratios = np.array([error(fit(x, rule), truth) for x in models]) / floor
+                row[f'"{rule}": median (worst)'] = f"{np.median(ratios):.2f} ({ratios.max():.2f})"
+            yield row
+
+
+def chi2_kink(y, sigma):
+    from ana_cont.continuation import AnalyticContinuationProblem
+
+    np.trapz = np.trapezoid  # which ana_cont still calls by its old name  # noqa: NPY201
+    step = FREQUENCIES[1] - FREQUENCIES[0]
+    problem = AnalyticContinuationProblem(TIMES, FREQUENCIES, y, "time_fermionic", BETA)
+    with contextlib.redirect_stdout(io.StringIO()), np.errstate(all="ignore"):
+        found, _ = problem.solve(
+            method="maxent_svd",
+            alpha_determination="chi2kink",
+            optimizer="newton",
+            model=np.full(len(FREQUENCIES), 1 / (step * len(FREQUENCIES))),
+            stdev=np.full(len(y), sigma),
+            verbose=False,
+        )
+    return found.A_opt * step
+
+
+def beside_ana_cont(runs):
+    """Medians of the whole search on 121 × 401, from the model or the arrays."""
+    _, truth, sigma = problem = continuation()
+    rows = []
+    for seed in range(runs):
+        model, y = noisy_model(problem, "known", seed)
+        ours, result = best(partial(fit, model, "auto"), 0.2)
+        peer, spectrum = best(partial(chi2_kink, y, sigma), 0.2)
+        rows.append([ours, error(result, truth), peer, np.abs(spectrum - truth).sum()])
+    ours, our_error, peer, peer_error = np.median(rows, axis=0)
+    yield {
+        '"auto" (L1 error)': f"{duration(ours)} ({our_error:.3f})",
+        "χ² kink (L1 error)": f"{duration(peer)} ({peer_error:.3f})",
+        "Speed-up": times(peer / ours),
+    }
+
+
+if __name__ == "__main__":
+    use_cpu_time(True)
+    for table in (beside_ana_cont, accuracy):
+        print(f"\n{table.__doc__}\n")
+        print_table(table(int(sys.argv[1]) if len(sys.argv) > 1 else 20))

@@ -1,0 +1,241 @@
+"""The weight of the entropy, and its choice from the data.
+
+The objective is KL(P) + w·Σ KL(Q). Under Normal noise that is α·KL(P) + χ²/2 with α = 1/w, and
+Golan's γ is w / (1 + w). A search climbs a ladder of w, from where the data hardly count, and takes
+the least w whose score comes down to a level:
+
+- "auto" is Morozov's discrepancy principle, χ² = r, raised to χ²_min + √(2r) where the best fit
+  comes within one sd of that, as it does when the noise happens to be large.
+- "cv" scores the residuals of leaving out one row at a time, to first order, and allows one row's
+  worth above the least score.
+
+Every step is a ratio of weights, so the choice does not depend on any unit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pymc_mee._numerics.dual.terms import sparse_root
+from pymc_mee._numerics.laws import Law
+from pymc_mee._numerics.solver.solution import DualCurvature
+from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION, check_share
+from pymc_mee._utils.errors import ConvergenceError, ModelError, TimeLimitError
+from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.typing import Array
+
+FEWEST_SPARE = 5  # residual degrees of freedom that can show the size of the noise
+_MOST_RUNGS = 60
+_FAR = 30.0  # a χ² of this many times r is left by two decades at a time
+_PLAUSIBLE = 3.0  # sds of χ² above r; a plateau beyond it may hide a further fall
+_LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
+_PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
+_MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
+_CLOSE = 0.02  # of the way from the least score up to the level
+_INSET = 0.1  # of a bracket, which every trial cuts by at least this share
+_LEAST_SPARE = 1e-12  # keeps the residual of a row that is fully absorbed finite
+
+
+class Weight(NamedTuple):
+    """A weight of the entropy, and the search that led to it, if any."""
+
+    gamma: float
+    noise: float  # w; kept apart, since γ rounds to 1 in some units
+    rule: str | None = None
+    path: tuple[tuple[float, float], ...] = ()  # each w that was tried, rising, with its score
+    level: float = np.nan
+
+    @staticmethod
+    def given(gamma: float) -> "Weight":
+        return Weight(gamma, gamma / (1 - gamma))
+
+    @property
+    def remark(self) -> str:
+        return f'Weight chosen by "{self.rule}": γ = {self.gamma:.6g}, α = {1 / self.noise:.4g}'
+
+
+def read_weight(entropy_weight: Any) -> Weight | str:
+    """Return the user's weight, or the name of the rule that is to choose it."""
+    if not isinstance(entropy_weight, str):
+        return Weight.given(check_share("entropy_weight", entropy_weight))
+    if entropy_weight not in (AUTO, CROSS_VALIDATION):
+        raise ModelError(
+            f'`entropy_weight` must be "{AUTO}", "{CROSS_VALIDATION}" or a number strictly between '
+            f"0 and 1, not {entropy_weight!r}."
+        )
+    return entropy_weight
+
+
+@dataclass
+class Rung:
+    """The solution at one w, as the search sees it."""
+
+    weight: float
+    noise: Law
+    noisy: Array  # whether each row is a measurement
+    multipliers: Array
+    curvature: Callable[[], DualCurvature]
+    solution: Any  # the caller's own
+    sd: Array | None = None  # of each row's error, if that is not the sd of its law
+
+    @property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.noisy))
+
+    @cached_property
+    def _coupled(self) -> Array:
+        return self.noise.grouped[self.noisy[self.noise.grouped]]
+
+    def _squares(self, leverage: Array | float) -> Array:
+        """Return each row's squared residual in sds, with a share of its own pull undone."""
+        tilt, coupled = self.multipliers / self.weight, self._coupled
+        log_mgf, mean, variance = self.noise.tilt(tilt)
+        spare = np.broadcast_to(np.maximum(1 - leverage, _LEAST_SPARE), len(tilt))
+        residuals = mean - leverage / spare * tilt * variance
+        sd = self.noise.scale if self.sd is None else self.sd
+        squares = (residuals / np.where(self.noisy, sd, np.inf)) ** 2
+        # Twice the divergence is the χ² of correlated Normal noise, with no whitening.
+        squares[coupled] = (2 * (-tilt * mean - log_mgf) / spare**2)[coupled]
+        return squares
+
+    @cached_property
+    def squares(self) -> Array:
+        """Each row's part of χ². Only the sum over correlated rows has a meaning."""
+        return self._squares(0.0)
+
+    @cached_property
+    def spare(self) -> Array:
+        """Each row's part of the residual degrees of freedom, likewise."""
+        curvature = self.curvature()
+        spare = np.where(self.noisy, 1 - curvature.leverage(), 0)
+        if self._coupled.size:
+            root = sparse_root(self.noise, self.multipliers / self.weight)
+            root, total = root[:, self.noise.grouped].tocsc(), 0.0
+            for chunk in chunks(root.shape[1], len(spare)):
+                columns = root[:, chunk].toarray()
+                total += np.sum(columns * curvature.solve(columns))
+            spare[self._coupled] = total / self.weight / len(self._coupled)
+        return spare
+
+    @property
+    def chi2(self) -> float:
+        return float(self.squares.sum())
+
+    @cached_property
+    def left_out(self) -> float:
+        """The χ² of each row against the fit without it; generalised where rows are correlated."""
+        return float(self._squares(1 - self.spare).sum())
+
+    @property
+    def generalized(self) -> float:
+        """The same with the leverages averaged (Craven and Wahba), which is steadier."""
+        return self.chi2 / max(self.spare.sum() / self.count, _LEAST_SPARE) ** 2
+
+
+type SolveAt = Callable[[float, Rung | None], Rung]  # a weight, and a rung to start from
+
+
+def first_rung(solve_at: SolveAt, variance: Array, sd: Array) -> Rung:
+    """Solve where the data have at most about one degree of freedom.
+
+    `variance` is that of φ under the prior and `sd` that of the noise, on the measured rows.
+    """
+    if not len(sd):
+        raise ModelError(
+            "The entropy's weight cannot be chosen, and changes nothing: every balance is exact or "
+            "an inequality. Give the measurements their noise, or leave `entropy_weight` out."
+        )
+    signal = float(np.sum(variance / sd**2))
+    rung = solve_at(1 / signal if 0 < signal < np.inf else 1.0, None)
+    # Correlated noise is quieter in some directions than its sds say.
+    for _ in range(_MOST_RUNGS if rung.noise.groups else 0):
+        if rung.count - rung.spare.sum() <= 1:
+            break
+        rung = solve_at(rung.weight / 10, rung)
+    return rung
+
+
+def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Rung]:
+    """Return the weight that a rule chooses, and the solution there."""
+    count, score = first.count, attrgetter("chi2" if rule == AUTO else "left_out")
+    if rule == AUTO:
+        rungs = _climb_to_least_chi2(solve_at, first)
+        least = min(map(score, rungs))
+        level = max(count, least + _sd_of_chi2(least, count))
+    else:
+        rungs = _climb_past_least(solve_at, first, score, 0.5)
+        least = min(map(score, rungs))
+        level = least * (1 + 1 / count)
+
+    def height(value: float) -> float:
+        return np.log(max(value - least, 0) + _INSET * (level - least))
+
+    at = next(at for at, rung in enumerate(rungs) if score(rung) <= level)
+    low, high = rungs[max(at - 1, 0)], rungs[at]
+    while high.weight > (1 + _CLOSE) * low.weight and level - score(high) > _CLOSE * (
+        level - least
+    ):
+        above, below = height(score(low)), height(score(high))
+        share = (above - height(level - _CLOSE / 2 * (level - least))) / (above - below)
+        share = np.clip(share, _INSET, 1 - _INSET)
+        weight = low.weight * (high.weight / low.weight) ** share
+        rungs.append(trial := solve_at(weight, low if share < 0.5 else high))
+        low, high = (trial, high) if score(trial) > level else (low, trial)
+    path, weight = sorted((float(x.weight), score(x)) for x in rungs), float(high.weight)
+    return Weight(weight / (1 + weight), weight, rule, tuple(path), float(level)), high
+
+
+def best_fit(solve_at: SolveAt, first: Rung) -> Rung:
+    """Return a fit whose residuals are all noise, of whatever size."""
+    return _climb_past_least(solve_at, first, attrgetter("generalized"), 1.0)[-1]
+
+
+def _sd_of_chi2(least: float, count: int) -> float:
+    """Return √(2r), or more where even the best fit shows that the noise is understated."""
+    return np.sqrt(2 * count) * max(least / count, 1)
+
+
+def _climb_to_least_chi2(solve_at: SolveAt, first: Rung) -> list[Rung]:
+    rungs, count, flat = [first], first.count, 0.0
+    while rungs[-1].chi2 + np.sqrt(2 * count) > count and flat < _PLATEAU:
+        last = rungs[-1]
+        decades = 2 if last.chi2 > _FAR * count or flat else 1
+        if not _step(solve_at, rungs, decades):
+            break
+        chi2 = rungs[-1].chi2
+        is_flat = last.chi2 - chi2 < _LEVEL * _sd_of_chi2(chi2, count)
+        if is_flat and chi2 < count + _PLAUSIBLE * np.sqrt(2 * count):
+            break
+        flat = flat + decades if is_flat else 0.0
+    return rungs
+
+
+def _climb_past_least(
+    solve_at: SolveAt, first: Rung, score: Callable[[Rung], float], decades: float
+) -> list[Rung]:
+    rungs, stale, stride = [first], 0.0, decades
+    while stale < 1 and _step(solve_at, rungs, stride):
+        *before, last = rungs
+        excess = (score(last) - (least := min(map(score, before)))) * first.count
+        fitting = before[-1].spare.sum() - last.spare.sum() > _MORE_FITTED * stride
+        stale += stride / (_PATIENCE if fitting or excess > least else _PLATEAU)
+        stale *= excess >= -_LEVEL * least
+        stride = decades if fitting else 1.0
+        if last.spare.sum() < _MORE_FITTED:
+            break
+    return rungs
+
+
+def _step(solve_at: SolveAt, rungs: list[Rung], decades: float) -> bool:
+    """Add a rung, unless floating point has no better fit to give."""
+    try:
+        rungs.append(solve_at(rungs[-1].weight * 10.0**decades, rungs[-1]))
+    except ConvergenceError as error:
+        if isinstance(error, TimeLimitError) or len(rungs) == 1:
+            raise
+        return False
+    return len(rungs) < _MOST_RUNGS
