@@ -1,6 +1,7 @@
 """A private copy of a model's graph, as plain tensors, that later edits cannot reach."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -96,6 +97,7 @@ def _detach(
         shape = {"shape": old.type.shape} if isinstance(old.type, DenseTensorType) else {}
         value = copier.values(shared.get_value(borrow=True))
         twins[shared] = pytensor.shared(value, name=shared.name, borrow=True, **shape)
+        twins[shared].tag = copy(shared.tag)  # which holds the encoding of a formula's term
     return twins[shared]
 
 
