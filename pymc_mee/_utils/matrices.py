@@ -75,3 +75,22 @@ def runs(count: int, length: int) -> Iterator[slice]:
 def chunks(count: int, width: int, numbers: int = _CHUNK_NUMBERS) -> Iterator[slice]:
     """Cut `count` rows of `width` into runs of at most `numbers`, or else of one row."""
     return runs(count, max(1, numbers // max(width, 1)))
+
+
+def block_diagonal(blocks: Sequence[Matrix]) -> Matrix:
+    """Return blocks along a diagonal as CSR, at little cost for each small dense one."""
+    data, columns, counts, width = [], [], [np.zeros(1, int)], 0
+    for block in blocks:
+        if sparse.issparse(block):
+            block = sparse.csr_array(block)
+            entries, places, lengths = block.data, block.indices, np.diff(block.indptr)
+        else:
+            rows, places = block.nonzero()
+            entries, lengths = block[rows, places], np.bincount(rows, minlength=len(block))
+        data.append(entries)
+        columns.append(places + width)
+        counts.append(lengths)
+        width += block.shape[1]
+    starts = np.concatenate(counts).cumsum()
+    arrays = np.concatenate(data), np.concatenate(columns), starts
+    return sparse.csr_array(arrays, shape=(len(starts) - 1, width))

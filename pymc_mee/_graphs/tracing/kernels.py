@@ -10,7 +10,7 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from pymc_mee._graphs.tracing.scalars import Stepwise, bounded_expm1, log1mexp, softplus
 from pymc_mee._utils.typing import Array, Matrix
@@ -65,6 +65,22 @@ class BlackBox:
         return self.function(x)
 
 
+def links(kernel: Any, place: int, n_inputs: int, n_results: int) -> Matrix:
+    """Return which results of a step read which rows of its argument at `place`."""
+    if isinstance(kernel, Multiply):
+        return sparse.csr_array(kernel.matrix != 0)
+    if isinstance(kernel, BlackBox):
+        return sparse.csr_array(np.ones((n_results, n_inputs), bool))
+    results, inputs = np.arange(n_results), np.arange(n_inputs)
+    if isinstance(kernel, Take):
+        inputs = inputs[kernel.rows]
+    elif isinstance(kernel, Merge):
+        results = results[kernel.places[place]]
+    results, inputs = np.broadcast_arrays(results, inputs)
+    entries = np.ones(len(results), bool), (results, inputs)
+    return sparse.csr_array(entries, shape=(n_results, n_inputs))
+
+
 # Each takes the result and then the arguments.
 _PARTIALS: dict[Any, Sequence[Callable[..., Any]]] = {
     np.exp: [lambda y, x: y],
@@ -99,17 +115,20 @@ _PARTIALS: dict[Any, Sequence[Callable[..., Any]]] = {
 _STEPS = (np.floor, np.ceil, np.trunc, np.around, np.sign, np.floor_divide)
 
 
-def _slope(function: Callable[[Array], Array], x: Array, direction: Any, step: Array) -> Array:
-    """Differentiate along `direction` by Richardson's extrapolation of central differences."""
+def _slope(
+    function: Callable[[Array], Array], x: Array, result: Array, direction: Any, step: Array
+) -> Array:
+    """Differentiate along `direction` by Richardson's extrapolation of central differences.
 
-    def difference(h: Array) -> Array:
-        return (function(x + h * direction) - function(x - h * direction)) / (2 * h)
-
-    coarse = [difference(step / 4**level) for level in range(7)]
-    refined = np.array(coarse[1:]) + np.diff(coarse, axis=0) / 15
+    `function` is called once, on a stack of arguments.
+    """
+    steps = np.multiply.outer(4.0 ** -np.arange(7), np.atleast_2d(step))
+    ahead, behind = np.split(function(x + np.concatenate([steps, -steps]) * direction), 2)
+    coarse = (ahead - behind) / (2 * steps)
+    refined = coarse[1:] + np.diff(coarse, axis=0) / 15
     gaps = np.nan_to_num(np.abs(np.diff(refined, axis=0)), nan=np.inf)
     # Rounding grows as the step shrinks, and may make two small steps agree by chance.
-    rounding = np.finfo(float).eps * np.abs(function(x)) / step
+    rounding = np.finfo(float).eps * np.abs(result) / step
     best = np.argmin(gaps + np.multiply.outer(4.0 ** np.arange(2, 7), rounding), axis=0)
     return np.take_along_axis(refined[1:], best[None], axis=0)[0]
 
@@ -125,18 +144,27 @@ def _partial(function: Any, place: int, result: Array, arguments: list[Array]) -
     def varied(x: Array) -> Array:
         return function(*arguments[:place], x, *arguments[place + 1 :])
 
-    return _slope(varied, arguments[place], 1.0, _first_step(arguments[place]))
+    return _slope(varied, arguments[place], result, 1.0, _first_step(arguments[place]))
 
 
-def _push_black_box(kernel: BlackBox, x: Array, tangent: Array) -> Array:
+def _push_black_box(kernel: BlackBox, x: Array, result: Array, tangent: Array) -> Array:
     """Differentiate at one point, in each direction that moves an argument."""
+
+    def on_stack(stack: Array) -> Array:
+        return np.array(np.split(kernel(np.hstack(list(stack))), len(stack), axis=1))
+
     directions = tangent[:, :, 0].T
     step = (_first_step(x) / np.abs(directions)).min(axis=0)
     moving = np.isfinite(step)
-    result = np.zeros((len(tangent), len(kernel(x)), 1))
+    slopes = np.zeros((len(tangent), len(result), 1))
     if moving.any():
-        result[moving, :, 0] = _slope(kernel, x, directions[:, moving], step[moving]).T
-    return result
+        slopes[moving, :, 0] = _slope(on_stack, x, result, directions[:, moving], step[moving]).T
+    return slopes
+
+
+def is_stepwise(kernel: Any) -> bool:
+    """Whether a step's result is constant between jumps."""
+    return isinstance(kernel, Stepwise) or kernel in _STEPS
 
 
 def _sum(terms: list[Any]) -> Any:
@@ -165,8 +193,10 @@ def push(kernel: Any, result: Array, arguments: list[Array], tangents: list[Any]
         [x], [tangent] = arguments, tangents
         if tangent.shape[1] != len(x):
             tangent = np.broadcast_to(tangent, (len(tangent), len(x), tangent.shape[2]))
-        return _push_black_box(kernel, x, tangent) if type(kernel) is BlackBox else kernel(tangent)
-    if isinstance(kernel, Stepwise) or kernel in _STEPS:
+        if type(kernel) is BlackBox:
+            return _push_black_box(kernel, x, result, tangent)
+        return kernel(tangent)
+    if is_stepwise(kernel):
         return None
     slope = partial(_partial, kernel, result=result, arguments=arguments)
     return _sum([np.where(t == 0, 0.0, t * slope(place)) for place, t in moving])

@@ -1,19 +1,21 @@
 """The part of a tape that some outputs need, as a flat list of NumPy calls."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
-from pymc_mee._graphs.tracing.kernels import BlackBox, Merge, Multiply, Take, push
+from pymc_mee._graphs.tracing.kernels import BlackBox, Merge, Multiply, Take, links, push
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
 from pymc_mee._graphs.tracing.tape import Dot, Map, Tape, holds_ids
 from pymc_mee._utils.indexing import as_slice
 from pymc_mee._utils.matrices import runs
-from pymc_mee._utils.typing import Array
+from pymc_mee._utils.typing import Array, Matrix
 
 CACHED_NUMBERS = 16_384  # in a typical array of one chunk
 MAX_NUMBERS = 4_000_000  # alive at once in one chunk
+_BLACK_BOX_POINTS = 4096
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
 _FIRST = np.zeros(1, int)
 
@@ -34,8 +36,8 @@ class Program:
         result = builder.fetch(outputs)
         self.size = len(outputs)
         self._steps, self._registers, self._result, self.width = builder.allocate(result)
-        computed = [builder.sizes[target] for _, _, target, _ in builder.steps]
-        self._typical_width = max(1, sum(computed) // max(1, len(computed)))
+        self._sizes = [builder.sizes[target] for _, _, target, _ in builder.steps]
+        self._typical_width = max(1, sum(self._sizes) // max(1, len(self._sizes)))
         self._has_matrix = any(type(step[0]) is Multiply for step in self._steps)
         self.has_black_box = any(type(step[0]) is BlackBox for step in self._steps)
 
@@ -44,6 +46,8 @@ class Program:
         length = CACHED_NUMBERS // self._typical_width
         if length < 16:  # NumPy is slow along short rows, and matrix products on single columns
             length = 32 if self._has_matrix else 1
+        if self.has_black_box:  # a solver of ODEs makes thousands of NumPy calls on each chunk
+            length = max(length, _BLACK_BOX_POINTS)
         length = max(1, min(length, MAX_NUMBERS // (self.width * (1 + directions))))
         return runs(count, length)
 
@@ -74,8 +78,32 @@ class Program:
             registers[target] = kernel(*arguments)
         return branch
 
-    def differentiate(self, held: Array, moving: Array, seeds: Array) -> tuple[Array, Any]:
-        """Return the outputs, and their derivatives along ``(directions, len(moving))``."""
+    def pattern(self, n_moving: int) -> Matrix:
+        """Return which outputs depend on which moving parameters, as a sparse matrix."""
+        reach: list[Any] = [None] * len(self._registers)
+        reach[1] = sparse.eye_array(n_moving, dtype=bool, format="csr")
+        for (kernel, sources, target, moves), size in zip(self._steps, self._sizes, strict=True):
+            found = None
+            for place, source in enumerate(sources):
+                if moves and reach[source] is not None:
+                    part = links(kernel, place, reach[source].shape[0], size) @ reach[source]
+                    found = part if found is None else found + part
+            reach[target] = found
+        if (found := reach[self._result]) is None:
+            return sparse.csr_array((self.size, n_moving), dtype=bool)
+        return links(None, 0, found.shape[0], self.size) @ found
+
+    def differentiate(
+        self,
+        held: Array,
+        moving: Array,
+        seeds: Array,
+        alter: Callable[[Any, Array], Array] | None = None,
+    ) -> tuple[Array, Any]:
+        """Return the outputs, and their derivatives along ``(directions, len(moving))``.
+
+        `alter` is given each step's kernel and result, and returns the result to go on with.
+        """
         registers = self._registers.copy()
         registers[:2] = held, moving
         tangents: list[Any] = [None] * len(registers)
@@ -83,6 +111,8 @@ class Program:
         for kernel, sources, target, moves in self._steps:
             arguments = [registers[source] for source in sources]
             result, tangent = kernel(*arguments), None
+            if alter is not None:
+                result = alter(kernel, result)
             if moves:
                 known = [tangents[source] for source in sources]
                 if any(entry is not None for entry in known):

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, probes, require_checks
+from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, require_checks
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED
+from pymc_mee._graphs.tracing.evaluator import FactorParameters, TermEvaluator
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.separation import Shares, remainder, separate
 from pymc_mee._graphs.tracing.trace import Trace
-from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.prior import Prior
-from pymc_mee._numerics.problem import Curve, Factor, Linear
+from pymc_mee._numerics.problem import Curve, Linear
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.indexing import members_by_label
 from pymc_mee._utils.matrices import embed
@@ -23,69 +24,7 @@ from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Label
 
 N_TRIALS = 3  # generic points, at which a wrong split cannot match by chance
-MAX_SPREAD = 100  # of a term's size among the trials, for one of them to serve as its origin
 TOLERANCE = 1e-8  # of the split against the whole, relative to the size of the terms
-_NUDGE = 1e-6  # of the way to another point, which leaves an isolated singularity
-
-
-@dataclass
-class _FactorParameters:
-    nonlinear: Array
-    cube_map: CubeMap
-    affine: Array
-    law: Law
-
-
-class _TermEvaluator:
-    """c(u) and A(u) of one term, with c measured from its smallest value at some `trials`.
-
-    Where those differ widely, even the smallest may dwarf the data, and c is measured from zero.
-    """
-
-    def __init__(
-        self, program: Program, term: _FactorParameters, trials: Array, label: Label
-    ) -> None:
-        self.program, self.center = program, term.law.center[:, None]
-        self.term, self.label = term, label
-        self.offset = np.zeros(1)
-        values = self(trials)[:, 0]
-        smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
-        steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
-        self.offset = np.where(steady, smallest, 0)
-
-    def __call__(self, points: Array) -> Array:
-        result = self._compute(points)
-        if self.program.has_black_box and (undefined := np.isnan(result[:, 0]).any(axis=1)).any():
-            self._blame_ops(points[undefined])
-        return result
-
-    def _blame_ops(self, points: Array) -> None:
-        """Show an Op's own error, unless it is far in a tail or at an isolated point."""
-        spread = probes(self.term.cube_map)
-        inside = ((points >= spread.min(axis=0)) & (points <= spread.max(axis=0))).all(axis=1)
-        for point in points[inside][:1]:
-            nudged = point + _NUDGE * (spread[:1] - point)
-            if np.isnan(self._compute(nudged)).any():
-                with blaming_ops(place_of(self.term.nonlinear.tolist(), point, self.label)):
-                    self._compute(point[None])
-
-    def _compute(self, points: Array) -> Array:
-        count = len(self.center)
-        result, seeds = np.empty((len(points), 1 + count, self.program.size)), np.eye(count)
-        with np.errstate(all="ignore"):
-            for chunk in self.program.chunks(len(points), count):
-                columns = np.ascontiguousarray(points[chunk].T, float)
-                if count:
-                    values, slopes = self.program.differentiate(columns, self.center, seeds)
-                    result[chunk, 1:] = slopes.transpose(2, 0, 1)
-                else:
-                    values = self.program(columns)
-                np.subtract(values.T, self.offset, out=result[chunk, 0])
-        return result
-
-    def branch(self, points: Array) -> Array:
-        chunks = self.program.chunks(len(points))
-        return np.concatenate([self.program.branch(points[rows].T, self.center) for rows in chunks])
 
 
 @np.errstate(all="ignore")
@@ -143,7 +82,7 @@ class _Splitter:
         for members in members_by_label(labels, labels.max(initial=UNCOUPLED) + 1):
             curved, straight = members[~affine[members]], members[affine[members]]
             terms.append(
-                _FactorParameters(curved, prior.cube_map(curved), straight, prior.law_of(straight))
+                FactorParameters(curved, prior.cube_map(curved), straight, prior.law_of(straight))
             )
 
         points, center = _trial_points(prior.size, free, law, terms)
@@ -168,13 +107,11 @@ class _Splitter:
                 ids = shares.ids[at]
                 needed = trace.needed if np.array_equal(ids, trace.ids) else None
                 program = Program(shares.tape, ids, term.nonlinear, term.affine, needed)
-                evaluate = _TermEvaluator(
+                evaluate = TermEvaluator(
                     program, term, points[:, term.nonlinear], self.parameter_label
                 )
                 baseline[rows[at]] += evaluate.offset
-                factors.append(
-                    Factor(**vars(term), rows=rows[at], evaluate=evaluate, branch=evaluate.branch)
-                )
+                factors.append(evaluate.factor(rows[at]))
         curve = Curve(baseline, Linear(free, law, design), tuple(factors), self.parameter_label)
         return curve, _matches(curve, points, values, usable)
 
@@ -201,7 +138,7 @@ class _Splitter:
 
 
 def _trial_points(
-    size: int, free: Array, law: Law, terms: list[_FactorParameters]
+    size: int, free: Array, law: Law, terms: list[FactorParameters]
 ) -> tuple[Array, Array]:
     """Return generic points across the prior, and the centre of the closed-form parameters."""
     rng = np.random.default_rng(0)
@@ -227,7 +164,11 @@ def _matches(curve: Curve, points: Array, values: Array, usable: Array) -> bool:
     size = np.abs(values) + np.abs(curve.baseline)
     for factor in curve.factors:
         weights = np.insert(points[:, factor.affine] - factor.law.center, 0, 1, axis=1)
-        parts = factor.evaluate(points[:, factor.nonlinear]) * weights[:, :, None]
+        if factor.packing is None or factor.packed is None:
+            parts = factor.evaluate(points[:, factor.nonlinear]) * weights[:, :, None]
+        else:
+            parts = factor.packed(points[:, factor.nonlinear])
+            parts[:, 1:] *= factor.packing.spread(weights[:, 1:])
         error[:, factor.rows] += parts.sum(axis=1)
         size[:, factor.rows] += np.abs(parts).sum(axis=1)
     worst = np.abs(error).max(where=usable, initial=0)

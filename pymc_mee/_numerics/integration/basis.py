@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg
+from scipy import linalg, sparse
 
-from pymc_mee._utils.typing import Array
+from pymc_mee._utils.typing import Array, Matrix
 
 _RELATIVE = 1e-13  # what a node may lose of its own length
 _SKETCHES = 3
@@ -23,20 +23,23 @@ class Basis:
 
     unit: Array
     floor: float  # what any node may lose
-    columns: Array
+    columns: Matrix  # sparse only for the identity
     is_identity: bool = False
 
     def uncompressed(self) -> "Basis":
         """Return the basis of single rows, which is cheapest where φ has nearly full rank."""
-        return Basis(self.unit, self.floor, np.eye(len(self.unit)), is_identity=True)
+        identity = sparse.eye_array(len(self.unit), format="csr")
+        return Basis(self.unit, self.floor, identity, is_identity=True)
 
     @property
     def rank(self) -> int:
         return self.columns.shape[1]
 
     @cached_property
-    def design(self) -> Array:
+    def design(self) -> Matrix:
         """The matrix that takes coordinates back to φ."""
+        if self.is_identity:
+            return sparse.diags_array(self.unit, format="csr")
         return self.columns * self.unit[:, None]
 
     @cached_property
@@ -48,7 +51,13 @@ class Basis:
 
     def tilt(self, multipliers: Array, known: Array) -> Array:
         """Return η = designᵀλ, whose leading entries are `known` more precisely."""
+        if len(known) == self.rank:
+            return known
         return np.append(known, multipliers @ self.design[:, len(known) :])
+
+    def coordinates(self, curves: Array) -> Array:
+        """Return the part of each row of `curves` that the basis holds."""
+        return curves / self.unit @ self.columns
 
     def _outside(self, rows: Array) -> Array:
         for _ in range(2):

@@ -43,7 +43,7 @@ class Cubature(Integrator):
     """Lobatto nodes on a partition of the cube, with probes kept of what lies between them."""
 
     name, default_tolerance, trust = "cubature", 1e-6, 3.0
-    unaligned = 0.1
+    boldness, unaligned = 4.0, 0.1
 
     @cached_property
     def _rule(self) -> Rule:

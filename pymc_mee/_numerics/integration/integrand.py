@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cached_property, partial, reduce
 from itertools import batched
 from timeit import timeit
@@ -11,6 +12,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from pymc_mee._numerics.integration.climb import climb
+from pymc_mee._numerics.integration.nodes import typical_multiples
 from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
@@ -63,7 +65,10 @@ class Integrand:
         self._known = slice(None) if known.all() else known
         self.rows = factor.rows[known]
         self.baseline = curve.baseline[self.rows]
-        self.importance = np.concatenate([[1.0], np.maximum(factor.law.scale, 1e-300)])
+        self._evaluate, self.packing = factor.packed or factor.evaluate, factor.packing
+        if self.packing is not None:
+            self.packing = replace(self.packing, owners=self.packing.owners[:, known])
+        self.importance = np.maximum(typical_multiples(factor.law, self.packing), 1e-300)
         self.continuous = self.cube_map.levels == 0
         self._odd = 0.3 + (np.arange(1, self.cube_map.dimension + 1) * (5**0.5 - 1) / 2) % 1
         self.bounds, self.widenings = np.tile([0.0, 1.0], (self.cube_map.dimension, 1)), 0
@@ -124,7 +129,13 @@ class Integrand:
     def on_cube(self, unit: Array) -> tuple[Array, Array, Array]:
         """Return parameters, log prior density and φ at points of the cube map, unchecked."""
         values, log_prior = self.cube_map(unit)
-        return values, log_prior, self.factor.evaluate(values)[:, :, self._known]
+        return values, log_prior, self._evaluate(values)[:, :, self._known]
+
+    def rounding(self, values: Array) -> Array:
+        """Return a draw of the error that floating point puts in φ, at some parameters."""
+        if self.factor.rounding is None:
+            return np.zeros((len(values), len(self.importance), len(self.rows)))
+        return self.factor.rounding(values)[:, :, self._known]
 
     def _bent(self, cube: Array) -> tuple[Array, Array]:
         """Return the cube map's points, and the log of the map's Jacobian."""
@@ -182,7 +193,9 @@ class Integrand:
     def extent(self) -> Array:
         """Return `Term.extent` over most of the prior, whatever φ does in a corner."""
         curves = np.concatenate([patch.curves for patch in self.patches(self.pilot()[:64])])
-        swing = np.einsum("nmr,m->nr", np.abs(curves[:, 1:]), self.importance[1:])
+        scale = self.factor.law.scale
+        scale = scale[:, None] if self.packing is None else self.packing.spread(scale)
+        swing = np.einsum("nmr,mr->nr", np.abs(curves[:, 1:]), scale)
         level = curves[:, 0]
         sizes = np.abs(level - np.median(level, axis=0)) + swing
         middle, typical, peak = np.quantile(sizes, [0.5, 0.75, 1], axis=0, method="nearest")

@@ -4,7 +4,8 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -13,14 +14,18 @@ from scipy import linalg, optimize
 from pymc_mee._numerics.dual.terms import tolerance_unit
 from pymc_mee._numerics.integration.basis import Basis
 from pymc_mee._numerics.integration.climb import climb
-from pymc_mee._numerics.integration.integrand import Integrand, Patch, even_points
+from pymc_mee._numerics.integration.integrand import Integrand, Patch, even_points, prior_points
 from pymc_mee._numerics.integration.nodes import Nodes, weighted_sums
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.weights import largest
+from pymc_mee._utils.weights import largest, normalized, resampled
 
 _RECHECK = 4  # φ is searched for a pole again once it is this many times its checked size
+_NOTICED = 1e-3  # of the tolerance: less rounding of φ, in units, is not worth measuring
+_ROUNDING_SAMPLES = 64
+_AVERAGED = 0.1  # the share of one node's rounding that a few thousand leave in their integrals
+_MOST_ROUNDING = 0.02  # in sds; a result that is rougher still is refused
 _LEVEL_RELATIVE, _LEVEL_IN_UNITS = 1e-13, 1e-11  # a search for the least φ ends below either
 
 
@@ -101,6 +106,7 @@ class Integrator(ABC):
     name: ClassVar[str]
     default_tolerance: ClassVar[float]
     trust: ClassVar[float]  # the KL divergence by which P* may move on one set of nodes
+    boldness: ClassVar[float] = 1.0  # its growth over a round after which they still serve
     unaligned: ClassVar[float] = 0.0  # the share of the total error that any mean may also bear
     nodes: Nodes
     seed = 0
@@ -138,7 +144,7 @@ class Integrator(ABC):
             patch.curves.reshape(count * width, n_rows), np.tile(integrand.importance, count)
         )
         features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
-        nodes = Nodes(*patch[:4], features, integrand.factor.law)
+        nodes = Nodes(*patch[:4], features, integrand.factor.law, integrand.packing)
         if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
             starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
             self.checked_size = integrand.require_bounded(starts, basis.unit)
@@ -183,6 +189,32 @@ class Integrator(ABC):
         ]
         features = weighted_sums(nodes, weight.ravel(), conditional.affine.mean, groups)
         return shift, np.column_stack([weight.sum(axis=1), *moments, features]), log_weight
+
+    def rounding(self, focus: Focus) -> float:
+        """Return the error, in sds, that the rounding of φ leaves however many nodes are added."""
+        if not self._is_rounded:
+            return 0.0
+        focus, rng = focus.on(self.basis), np.random.default_rng(0)
+        probability = normalized(self.nodes.log_density(focus.eta))[1]
+        nodes = self.nodes[resampled(probability, _ROUNDING_SAMPLES, rng)]
+        errors = self.integrand.rounding(nodes.values)
+        features = self.basis.coordinates(errors.reshape(-1, errors.shape[2]))
+        errors = replace(nodes, features=features.reshape(*errors.shape[:2], -1)).curve_at(
+            nodes.given(focus.eta).affine.mean
+        )
+        effects = np.hypot(
+            errors @ focus.eta * focus.influence(nodes),
+            np.linalg.norm(errors @ focus.whitener.T, axis=1),
+        )
+        return min(_AVERAGED * float(np.sqrt(np.mean(effects**2))), _MOST_ROUNDING)
+
+    @cached_property
+    def _is_rounded(self) -> bool:
+        """Whether φ loses enough digits anywhere for a default tolerance to notice."""
+        integrand = self.integrand
+        values = integrand.cube_map(prior_points(integrand.cube_map, 16))[0]
+        errors = integrand.sizes(integrand.rounding(values), self.basis.unit)
+        return bool(errors.max() > _NOTICED * self.default_tolerance)
 
     def deepest(self, direction: Array, known: Nodes, thorough: bool) -> Nodes:
         """Search the cube for the least direction·φ, and return the local minima found."""

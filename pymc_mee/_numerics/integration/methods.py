@@ -79,7 +79,9 @@ def new_integrator(
     elif not noisy.all():
         floor = _DROPPED_IF_EXACT
     floor += _ROUNDING * float(np.linalg.norm(integrand.baseline / unit))
-    integrator = method(integrand, Basis(unit, floor, np.zeros((len(unit), 0))), extent, resources)
+    basis = Basis(unit, floor, np.zeros((len(unit), 0)))
+    basis = basis if integrand.packing is None else basis.uncompressed()
+    integrator = method(integrand, basis, extent, resources)
     integrator.seed = seed
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank

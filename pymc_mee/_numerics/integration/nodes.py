@@ -10,10 +10,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows, row_chunks
 from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point
+from pymc_mee._numerics.integration.packed import Linked, between_nodes, within_nodes
 from pymc_mee._numerics.laws.base import Law, Tilted
+from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import largest, normalized
 
@@ -39,13 +42,15 @@ class Nodes:
     log_weight: Array  # (N,), the prior's density times any weight of a rule
     features: Array  # (N, 1 + len(affine), rank): c(u), then the columns of A(u)
     law: Law
+    packing: Packing | None = None  # whose layers stand in for the columns of A(u)
 
     def __len__(self) -> int:
         return len(self.cube)
 
     def __getitem__(self, index: Array | slice) -> "Nodes":
         cube, unit, values = self.cube[index], self.unit[index], self.values[index]
-        return Nodes(cube, unit, values, self.log_weight[index], self.features[index], self.law)
+        log_weight, features = self.log_weight[index], self.features[index]
+        return Nodes(cube, unit, values, log_weight, features, self.law, self.packing)
 
     @staticmethod
     def join(pieces: Sequence["Nodes"]) -> "Nodes":
@@ -66,7 +71,7 @@ class Nodes:
             features[first : (first := first + len(piece)), :, : piece.rank] = piece.features
             light.append((piece.cube, piece.unit, piece.values, piece.log_weight))
         cube, unit, values, log_weight = map(np.concatenate, zip(*light, strict=True))
-        return Nodes(cube, unit, values, log_weight, features, piece.law)
+        return Nodes(cube, unit, values, log_weight, features, piece.law, piece.packing)
 
     @property
     def rank(self) -> int:
@@ -76,14 +81,19 @@ class Nodes:
     def squared_size(self) -> Array:
         """The squared length of φ's typical departure from the baseline, at each node."""
         lengths = np.einsum("nmq,nmq->nm", self.features, self.features)
-        return lengths @ np.concatenate([[1.0], self.law.scale**2])
+        return lengths @ typical_multiples(self.law, self.packing) ** 2
 
     def weighted(self, log_weight: Array | float) -> "Nodes":
         total = self.log_weight + log_weight
-        return Nodes(self.cube, self.unit, self.values, total, self.features, self.law)
+        return Nodes(
+            self.cube, self.unit, self.values, total, self.features, self.law, self.packing
+        )
 
     def project(self, eta: Array) -> Array:
         """Return η·c and η·A at each node."""
+        if self.packing is not None:
+            columns = self.packing.products(self.features[:, 1:], eta)
+            return np.column_stack([self.features[:, 0] @ eta, columns])
         flat = self.features.reshape(-1, self.rank)
         return (flat @ eta[: self.rank]).reshape(self.features.shape[:2])
 
@@ -103,11 +113,20 @@ class Nodes:
         features = self.features[index]
         if not self.law.size:
             return features[:, 0]
+        if self.packing is not None:
+            spread = self.packing.spread(affine)
+            return features[:, 0] + np.einsum("nkq,nkq->nq", spread, features[:, 1:])
         return features[:, 0] + np.einsum("nm,nmq->nq", affine, features[:, 1:])
 
     def lowest_values(self, direction: Array, negligible: float = 0.0) -> tuple[Array, Array]:
         """Return the least direction·φ at each node, and the β that gives it."""
         return lowest_over_affine(self.law, self.project(direction), negligible)
+
+
+def typical_multiples(law: Law, packing: Packing | None) -> Array:
+    """Return about how many times c, and each column or layer of A, enters φ."""
+    scale = law.scale if packing is None else packing.spread(law.scale).max(axis=1, initial=0)
+    return np.concatenate([[1.0], scale])
 
 
 def lowest_over_affine(law: Law, projected: Array, negligible: float = 0.0) -> tuple[Array, Array]:
@@ -146,8 +165,10 @@ class NodeTerm(Term):
             eta, log_mgf, mean, NodeDetail(probability, log_probability, conditional)
         )
 
-    def root(self, moments: TermMoments) -> Array:
+    def root(self, moments: TermMoments) -> Matrix:
         nodes, (probability, _, conditional) = self.nodes, moments.detail
+        if nodes.packing is not None:
+            return self.linked(moments, nodes.packing).root
         index = np.flatnonzero(probability * (1 + nodes.squared_size) > _NEGLIGIBLE / len(nodes))
         covariance = np.zeros((self.design.shape[1],) * 2)
         filled = covariance[: nodes.rank, : nodes.rank]
@@ -170,6 +191,27 @@ class NodeTerm(Term):
             filled += flat.T @ flat
         return covariance_root(covariance)
 
+    def linked(self, moments: TermMoments, packing: Packing) -> Linked:
+        """Return a sparse root for packed nodes, with its loadings on the parameters."""
+        nodes, (probability, _, conditional) = self.nodes, moments.detail
+        index = np.flatnonzero(probability * (1 + nodes.squared_size) > _NEGLIGIBLE / len(nodes))
+        weight, affine = np.sqrt(probability[index, None]), conditional.affine.mean[index]
+        values = np.hstack([nodes.values[index] - nodes.values[probability.argmax()], affine])
+        between = between_nodes(
+            weight * (nodes.curve_at(affine, index) - moments.mean),
+            weight * (values - probability[index] @ values),
+        )
+        spread = weight * np.sqrt(conditional.affine.variance[index])
+        within = within_nodes(packing, nodes.features[index, 1:], spread)
+        nonlinear = sparse.csr_array((within.loading.shape[0], nodes.values.shape[1]))
+        return Linked(
+            sparse.hstack([sparse.csc_array(between.root), within.root], format="csc"),
+            sparse.vstack(
+                [sparse.csr_array(between.loading), sparse.hstack([nonlinear, within.loading])],
+                format="csr",
+            ),
+        )
+
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         values, affine = self.nodes.lowest_values(direction, negligible)
         values[self.nodes.log_weight == -np.inf] = np.inf
@@ -186,6 +228,9 @@ class NodeTerm(Term):
 
 def weighted_sums(nodes: Nodes, weight: Array, affine_mean: Array, groups: int) -> Array:
     """Sum weight · E[φ | node] over equal runs of consecutive nodes."""
+    if nodes.packing is not None:
+        curves = nodes.curve_at(affine_mean).reshape(groups, -1, nodes.rank)
+        return (weight.reshape(groups, 1, -1) @ curves)[:, 0]
     if nodes.law.size:
         weight = np.column_stack([weight, weight[:, None] * affine_mean])
     return (weight.reshape(groups, 1, -1) @ nodes.features.reshape(groups, -1, nodes.rank))[:, 0]

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg, sparse
 
+from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import TermMoments
+from pymc_mee._numerics.integration.packed import between_nodes
+from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array, Matrix
 
 _NEGLIGIBLE = 1e-22  # the share of a second moment for which a node may be skipped
@@ -16,11 +19,19 @@ class FactorSummary(NamedTuple):
     """Moments of a factor's nonlinear parameters, then of its affine ones."""
 
     mean: Array
-    covariance: Array
-    loading: Array  # root⁻¹ Cov(s, θ)
+    root: Matrix  # of their covariance
+    loading: Matrix  # (the root of Cov(s))⁻¹ Cov(s, θ)
+
+    @property
+    def variance(self) -> Array:
+        return (self.root**2).sum(axis=1)
+
+    @property
+    def covariance(self) -> Array:
+        return dense(self.root @ self.root.T)
 
 
-def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
+def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
     """Return the moments of the parameters behind a `NodeTerm`."""
     probability, _, conditional = moments.detail
     origin = term.nodes.values[probability.argmax()]
@@ -32,6 +43,11 @@ def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
     affine, split, law = conditional.affine.mean[index], nodes.values.shape[1], nodes.law
     values = np.hstack([nodes.values - origin, affine])
     mean = weight @ values
+    centre = mean + np.concatenate([origin, law.center])
+    if nodes.packing is not None:
+        own = np.append(np.zeros(split), weight @ conditional.affine.variance[index])
+        spread = _sparse_root((values - mean) * np.sqrt(weight[:, None]), own)
+        return FactorSummary(centre, spread, term.linked(moments, nodes.packing).loading)
     weighted = (values - mean) * weight[:, None]
     covariance = weighted.T @ (values - mean)
     cross = np.zeros((len(root), len(mean)))
@@ -47,21 +63,28 @@ def summarize(term: Any, moments: TermMoments, root: Array) -> FactorSummary:
         covariance[split:, split:] += np.diag(within.sum(axis=0))
         cross[: nodes.rank, split:] += np.einsum("nmq,nm->qm", nodes.features[:, 1:], within)
     loading = linalg.lapack.dtrtrs(root, cross, lower=True)[0]
-    return FactorSummary(mean + np.concatenate([origin, law.center]), covariance, loading)
+    spread = covariance_root(covariance) * (np.diag(covariance) > 0)[:, None]
+    return FactorSummary(centre, spread, loading)
 
 
-def loadings(roots: Sequence[Matrix], summaries: Sequence[FactorSummary]) -> list[Matrix]:
-    """Return root⁻¹ Cov(s, θ) for each term: the linear one, if any, then the factors."""
-    linear = roots[: len(roots) - len(summaries)]
+def _sparse_root(rows: Array, diagonal: Array) -> Matrix:
+    """Return a root of rowsᵀ rows + diag(diagonal), given few rows or few columns."""
+    sd = np.sqrt((rows**2).sum(axis=0) + diagonal) + 1e-300
+    shared = sd[:, None] * between_nodes(rows / sd, rows[:, :0]).root
+    return sparse.hstack([shared, sparse.diags_array(np.sqrt(diagonal))], format="csr")
+
+
+def loadings(linear: Sequence[Matrix], summaries: Sequence[FactorSummary]) -> list[Matrix]:
+    """Return root⁻¹ Cov(s, θ) for the linear term, given its root if any, then for the factors."""
     own = [sparse.diags_array(root) if root.ndim == 1 else root.T for root in linear]
     return own + [summary.loading for summary in summaries]
 
 
 def parameter_covariance(
-    roots: Sequence[Matrix], summaries: Sequence[FactorSummary], inner: Array
+    linear: Sequence[Matrix], summaries: Sequence[FactorSummary], inner: Array
 ) -> Array:
     """Return Cov(θ, φ) x, given z = Fᵀx from `Curvature.solve`."""
     pieces, first = [np.zeros((0, inner.shape[1]))], 0
-    for loading in loadings(roots, summaries):
+    for loading in loadings(linear, summaries):
         pieces.append(loading.T @ inner[first : (first := first + loading.shape[0])])
     return np.vstack(pieces)

@@ -18,6 +18,7 @@ from pymc_mee._numerics.dual.terms import LinearTerm, Term
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator
 from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
+from pymc_mee._numerics.integration.stack import Stack, factor_moments
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
@@ -31,6 +32,8 @@ _MOST_STEPS = 300
 _STEPS_A_ROUND = 25
 _MOST_STUCK = 50  # rounds whose steps run out; along a steep wall of φ progress is slow
 _ROUGH = 0.5  # an error, in sds, too large for nodes to be worth sharpening
+_MANY_FACTORS = 16  # are stacked, if they are scattered
+_SCATTERED = 4  # a factor with less than one row in so many is stored as sparse
 _MOST_FOUND = 4096  # points kept from the searches of each factor
 _OVERSHOT = 0.3  # a rise in log 𝒫 on new nodes, beyond which λ is drawn back
 
@@ -64,8 +67,16 @@ class Adaptation:
     def __post_init__(self) -> None:
         self._places = []  # for each factor: which of its rows are balances, and which ones
         for integrator in self.integrators:
-            used = np.isin(integrator.integrand.rows, self.rows)
-            self._places.append((used, np.searchsorted(self.rows, integrator.integrand.rows[used])))
+            rows = integrator.integrand.rows
+            places = np.searchsorted(self.rows, rows)
+            used = places < len(self.rows)
+            used[used] = self.rows[places[used]] == rows[used]
+            self._places.append((used, places[used]))
+        filled = sum(len(places) for _, places in self._places) / max(len(self.rows), 1)
+        self._stacked = len(self.integrators) > max(_MANY_FACTORS, _SCATTERED * filled) or any(
+            integrator.integrand.packing for integrator in self.integrators
+        )
+        self._trust = [integrator.trust for integrator in self.integrators]
         self.reached: Assessment | None = None  # the last one at which the balances held
         self.found = [integrator.nodes[:0] for integrator in self.integrators]
         self.point: DualPoint
@@ -73,17 +84,29 @@ class Adaptation:
     def dual(self, nodes: Sequence[Nodes] | None = None) -> Dual:
         """Return the dual on the integrators' nodes, or on others."""
         terms: list[Term] = [] if self.linear is None else [self.linear]
+        factors = []
         for index, integrator in enumerate(self.integrators):
             used, places = self._places[index]
-            extent = np.zeros((3, len(self.rows)))
-            extent[:, places] = integrator.extent[:, used]
-            design = integrator.basis.design[used]
-            if integrator.basis.is_identity or len(places) < len(self.rows) / 4:
-                design = sparse.csr_array(design)
-            design = embed(design, places, len(self.rows))
+            design, extent = integrator.basis.design, integrator.extent
+            if not used.all():
+                design, extent = design[used], extent[:, used]
+            if not self._stacked:
+                if len(places) < len(self.rows) / _SCATTERED:
+                    design = sparse.csr_array(design)
+                design = embed(design, places, len(self.rows))
+                extent = embed(extent.T, places, len(self.rows)).T
             chosen = integrator.nodes if nodes is None else nodes[index]
-            terms.append(NodeTerm(design, chosen, extent, integrator.trust))
-        return Dual(self.balances, terms)
+            factors.append(NodeTerm(design, chosen, extent, self._trust[index]))
+        if self._stacked:
+            stack = Stack(factors, [places for _, places in self._places], len(self.rows))
+            return Dual(self.balances, [*terms, stack])
+        return Dual(self.balances, [*terms, *factors])
+
+    def _lifted(self, dual: Dual, move: Move) -> Move:
+        """Carry a move over to a dual whose bases may have grown."""
+        # In a stack, that shifts the coordinates of the later factors.
+        known = move.etas[: self.linear is not None] if self._stacked else move.etas
+        return dual.lift(move.multipliers, known)
 
     def on_factor(self, index: int, multipliers: Array) -> Array:
         used, places = self._places[index]
@@ -94,7 +117,7 @@ class Adaptation:
     def start_from(self, guess: Move | None) -> None:
         dual = self.dual()
         self.point = (
-            dual.at(dual.origin()) if guess is None else warm_start(dual, dual.lift(*guess))
+            dual.at(dual.origin()) if guess is None else warm_start(dual, self._lifted(dual, guess))
         )
 
     def solve(self) -> Assessment:
@@ -120,10 +143,17 @@ class Adaptation:
             if converged and not self.improve(assessment):
                 return assessment
             if not converged:
-                for integrator, focus in zip(self.integrators, assessment.focuses, strict=True):
-                    integrator.follow(focus)
+                self._follow(assessment)
             self.point, safe = self._resume(self.point, safe)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
+
+    def _follow(self, assessment: Assessment) -> None:
+        """Let the nodes follow the tilt, and trust those further that did not have to."""
+        for index, integrator in enumerate(self.integrators):
+            before = integrator.nodes
+            integrator.follow(assessment.focuses[index])
+            growth = integrator.boldness ** (1 if integrator.nodes is before else -1)
+            self._trust[index] = max(self._trust[index] * growth, integrator.trust)
 
     def _report(self, round_: int, outcome: str) -> None:
         if logger.isEnabledFor(logging.DEBUG):
@@ -159,8 +189,7 @@ class Adaptation:
             self._report(round_, "λ is given")
             rough = rough and max(assessment.errors, default=0) > _ROUGH
             if rough:
-                for integrator, focus in zip(self.integrators, assessment.focuses, strict=True):
-                    integrator.follow(focus)
+                self._follow(assessment)
             elif not self.improve(assessment):
                 return assessment
         raise OverBudgetError(f"the nodes did not settle in {_MOST_ROUNDS} rounds")
@@ -187,8 +216,8 @@ class Adaptation:
 
     def moments(self, summaries: Sequence[FactorSummary] | None = None) -> tuple[Array, Array]:
         """Return the means and sds of the block's parameters."""
-        summaries = summaries or factor_summaries(self.point, len(self.integrators))
-        pairs = [(summary.mean, np.diag(summary.covariance)) for summary in summaries]
+        summaries = summaries or factor_summaries(self.point)
+        pairs = [(summary.mean, summary.variance) for summary in summaries]
         if self.linear is not None:
             moments = self.point.terms[0]
             pairs.insert(0, (self.linear.law.center + moments.mean, moments.detail))
@@ -232,7 +261,7 @@ class Adaptation:
         self._require_room(widened)
 
     def _widened_for_pile(self, index: int, integrator: Integrator) -> Integrand | None:
-        detail = self.point.terms[index - len(self.integrators)].detail
+        detail = factor_moments(self.point)[1][index].detail
         return widened_for_pile(integrator.integrand, integrator.nodes, detail.probability)
 
     def _require_room(self, widened: Callable[[int, Integrator], Integrand | None]) -> None:
@@ -249,18 +278,20 @@ class Adaptation:
             return True
         for thorough in (False, True):
             dual = self.reach(direction.multipliers, thorough)
-            if dual.margin(dual.lift(*direction), near) > 1:
+            if dual.margin(self._lifted(dual, direction), near) > 1:
                 return False
         return True
 
     def _resume(self, before: DualPoint, safe: Move) -> tuple[DualPoint, Move]:
         """Carry λ over to new nodes, drawing it back if they show that it overshot."""
         dual = self.dual()
-        point = dual.at(dual.lift(*before.position))
+        point = dual.at(self._lifted(dual, before.position))
         pairs = zip(point.terms, before.terms, strict=True)
         if sum(now.log_mgf - then.log_mgf for now, then in pairs) < _OVERSHOT:
             return point, point.position
-        refuge = min(dual.at(dual.lift(*safe)), dual.at(dual.origin()), key=lambda p: p.value)
+        refuge = min(
+            dual.at(self._lifted(dual, safe)), dual.at(dual.origin()), key=lambda p: p.value
+        )
         candidates = [retreat(refuge, point), point]
         if point.value < np.inf:
             candidates.append(repair(point, before.value))

@@ -9,6 +9,7 @@ import numpy as np
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import EPS, DualPoint
 from pymc_mee._numerics.integration.integrator import Resources
+from pymc_mee._numerics.integration.stack import factor_moments, split_roots
 from pymc_mee._numerics.integration.summary import loadings, parameter_covariance
 from pymc_mee._numerics.integration.tails import Tails
 from pymc_mee._numerics.problem import Problem
@@ -49,7 +50,7 @@ def block_result(
     adaptation.require_room_for_mass(assessment)
     point, factors = adaptation.point, []
     lost = [np.zeros(0 if adaptation.linear is None else adaptation.linear.law.size)]
-    curved = point.terms[len(point.terms) - len(adaptation.integrators) :]
+    curved = factor_moments(point)[1]
     for integrator, moments, summary in zip(
         adaptation.integrators, curved, assessment.summaries, strict=True
     ):
@@ -64,7 +65,7 @@ def block_result(
 
     curvature, residual = None, 0.0
     if adaptation.iterations:
-        links = loadings(point.roots, assessment.summaries)
+        links = loadings(split_roots(point)[0], assessment.summaries)
         curvature = BlockCurvature(adaptation.rows, parameters, point.curvature(point.slack), links)
         residual = float(point.imbalance.max())
     mean, sd = adaptation.moments(assessment.summaries)
@@ -94,7 +95,8 @@ def _mean_error(
         return known
     signs = np.random.default_rng(0).integers(0, 2, (len(point.gradient), 3), dtype=np.int8) * 2 - 1
     causes = np.column_stack([point.gradient, signs * point.rounding[:, None]])
-    shifts = parameter_covariance(point.roots, assessment.summaries, hessian.solve(causes)[1])
+    inner = hessian.solve(causes)[1]
+    shifts = parameter_covariance(split_roots(point)[0], assessment.summaries, inner)
     return known + _SAFETY * np.abs(shifts[:, 0]) + np.linalg.norm(shifts[:, 1:], axis=1)
 
 

@@ -10,12 +10,13 @@ from scipy import sparse
 
 from pymc_mee._numerics.dual.terms import TermMoments, sparse_root
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
-from pymc_mee._numerics.integration.nodes import NodeTerm
+from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.laws.base import Tilted
 from pymc_mee._numerics.problem import Curve
 from pymc_mee._numerics.solver.state import Saved
+from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import normalized
@@ -43,10 +44,11 @@ class TiltedFactor(NamedTuple):
 
     @property
     def variance(self) -> Array:
-        return np.where(self.integrator.has_moment(2), np.diag(self.summary.covariance), np.inf)
+        return np.where(self.integrator.has_moment(2), self.summary.variance, np.inf)
 
 
-class FactorNodes(NamedTuple):
+@dataclass(frozen=True)
+class FactorNodes:
     """A factor's nodes: Σ exp(log_weight) f(values) ≈ E₀ f, for integrands like P*'s."""
 
     unit: Array
@@ -54,9 +56,21 @@ class FactorNodes(NamedTuple):
     values: Array
     probability: Array  # under P*
     affine_tilt: Array
-    features: Array  # c and the columns of A, as coordinates that `design` takes to φ on `rows`
-    design: Array
     rows: Array
+    _nodes: Nodes
+    _design: Matrix
+
+    @cached_property
+    def features(self) -> Array:
+        """The coordinates of c and the columns of A, which `design` takes to φ on `rows`."""
+        features, packing = self._nodes.features, self._nodes.packing
+        if packing is None:
+            return features
+        return np.hstack([features[:, :1], packing.unpacked(features[:, 1:])])
+
+    @cached_property
+    def design(self) -> Array:
+        return dense(self._design[:, : self._nodes.rank])
 
 
 @dataclass(frozen=True)
@@ -153,9 +167,9 @@ class Ensemble:
             nodes.values,
             probability,
             conditional.affine_tilt,
-            nodes.features,
-            integrator.basis.design[:, : nodes.rank],
             integrator.integrand.rows,
+            nodes,
+            integrator.basis.design,
         )
 
     def unit_bounds(self, index: int) -> Array:
@@ -171,12 +185,11 @@ class Ensemble:
             rooted = matrix[:, linear.parameters] @ sparse_root(linear.law, self.linear_tilt)
             variance += (rooted**2).sum(axis=1)
         for factor in self.factors:
-            columns = matrix[:, factor.parameters]
-            variance += (columns * (columns @ factor.summary.covariance)).sum(axis=1)
+            variance += ((matrix[:, factor.parameters] @ factor.summary.root) ** 2).sum(axis=1)
         return variance
 
     @cached_property
-    def _factor_roots(self) -> list[tuple[Array, Array]]:
+    def _factor_roots(self) -> list[tuple[Array, Matrix]]:
         """Each factor's rows, and a root of its part of Cov(φ) on them."""
         roots = []
         for integrator, eta in map(self._live, range(len(self.factors))):

@@ -5,9 +5,10 @@ from pymc_mee._graphs.tracing.rules import (
     control,
     linalg,
     movement,
+    ode,
     opaque,
     scan,
     shapes,
 )
 
-__all__ = ["arithmetic", "control", "linalg", "movement", "opaque", "scan", "shapes"]
+__all__ = ["arithmetic", "control", "linalg", "movement", "ode", "opaque", "scan", "shapes"]

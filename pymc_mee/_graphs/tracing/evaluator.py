@@ -1,0 +1,140 @@
+"""One term of a split curve, as the functions that a `Factor` holds."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, probes
+from pymc_mee._graphs.tracing.kernels import Merge, Take, is_stepwise
+from pymc_mee._graphs.tracing.program import Program
+from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._numerics.problem import Factor
+from pymc_mee._utils.packing import Packing
+from pymc_mee._utils.typing import Array, Label
+
+MAX_SPREAD = 100  # of a term's size among the trials, for one of them to serve as its origin
+_NUDGE = 1e-6  # of the way to another point, which leaves an isolated singularity
+_COLUMNS_A_LAYER = 12  # with fewer, a reduced basis holds the columns as cheaply
+_TYPICAL_RANK = 8  # that a column adds to a reduced basis
+_EPS = np.finfo(float).eps
+
+
+@dataclass
+class FactorParameters:
+    """The parameters of one term, and their priors."""
+
+    nonlinear: Array
+    cube_map: CubeMap
+    affine: Array
+    law: Law
+
+
+class TermEvaluator:
+    """c(u) and A(u) of one term, with c measured from its smallest value at some `trials`.
+
+    Where those differ widely, even the smallest may dwarf the data, and c is measured from zero.
+    """
+
+    def __init__(
+        self, program: Program, term: FactorParameters, trials: Array, label: Label
+    ) -> None:
+        self.program, self.center = program, term.law.center[:, None]
+        self.term, self.label = term, label
+        self.packing = _packing(program, term.law)
+        self._seeds = np.eye(term.law.size) if self.packing is None else self.packing.seeds
+        self.offset = np.zeros(1)
+        values = self.packed(trials)[:, 0]
+        smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
+        steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
+        self.offset = np.where(steady, smallest, 0)
+
+    def factor(self, rows: Array) -> Factor:
+        return Factor(
+            **vars(self.term),
+            rows=rows,
+            evaluate=self,
+            branch=self.branch,
+            packing=self.packing,
+            packed=None if self.packing is None else self.packed,
+            rounding=None if self.program.has_black_box else self.rounding,
+        )
+
+    def __call__(self, points: Array) -> Array:
+        result = self.packed(points)
+        if self.packing is None:
+            return result
+        return np.hstack([result[:, :1], self.packing.unpacked(result[:, 1:])])
+
+    def packed(self, points: Array) -> Array:
+        result = self._compute(points)
+        if self.program.has_black_box and (undefined := np.isnan(result[:, 0]).any(axis=1)).any():
+            self._blame_ops(points[undefined])
+        return result
+
+    def _blame_ops(self, points: Array) -> None:
+        """Show an Op's own error, unless it is far in a tail or at an isolated point."""
+        spread = probes(self.term.cube_map)
+        inside = ((points >= spread.min(axis=0)) & (points <= spread.max(axis=0))).all(axis=1)
+        for point in points[inside][:1]:
+            nudged = point + _NUDGE * (spread[:1] - point)
+            if np.isnan(self._compute(nudged)).any():
+                with blaming_ops(place_of(self.term.nonlinear.tolist(), point, self.label)):
+                    self._compute(point[None])
+
+    def _compute(self, points: Array, alter: Callable[[Any, Array], Array] | None = None) -> Array:
+        count = len(self._seeds)
+        result = np.empty((len(points), 1 + count, self.program.size))
+        with np.errstate(all="ignore"):
+            for chunk in self.program.chunks(len(points), count):
+                columns = np.ascontiguousarray(points[chunk].T, float)
+                if count or alter:
+                    values, slopes = self.program.differentiate(
+                        columns, self.center, self._seeds, alter
+                    )
+                    result[chunk, 1:] = slopes.transpose(2, 0, 1)
+                else:
+                    values = self.program(columns)
+                np.subtract(values.T, self.offset, out=result[chunk, 0])
+        return result
+
+    def rounding(self, points: Array) -> Array:
+        """Return what changes when every step rounds at random, but takes the same side of a jump.
+
+        This is stochastic arithmetic, as in Vignes's CESTAC method.
+        """
+        rng, sides = np.random.default_rng(0), deque[Array]()
+
+        def jumps(kernel: Any) -> bool:
+            return is_stepwise(kernel) or kernel is np.mod
+
+        def note(kernel: Any, result: Array) -> Array:
+            if jumps(kernel):
+                sides.append(result)
+            return result
+
+        def disturb(kernel: Any, result: Array) -> Array:
+            if jumps(kernel):
+                return sides.popleft()
+            if isinstance(kernel, Take | Merge):
+                return result
+            return result + result * rng.uniform(-_EPS, _EPS, result.shape)
+
+        with np.errstate(all="ignore"):
+            change = self._compute(points, note) - self._compute(disturb(None, points), disturb)
+        return np.nan_to_num(change, posinf=0, neginf=0)
+
+    def branch(self, points: Array) -> Array:
+        chunks = self.program.chunks(len(points))
+        return np.concatenate([self.program.branch(points[rows].T, self.center) for rows in chunks])
+
+
+def _packing(program: Program, law: Law) -> Packing | None:
+    """Pack the columns of independent parameters, if that takes less room than a basis would."""
+    rank = min(program.size, _TYPICAL_RANK * law.size)
+    most_layers = min(law.size // _COLUMNS_A_LAYER, law.size * rank // max(program.size, 1) - 1)
+    if most_layers < 1 or law.groups:
+        return None
+    return Packing.of(program.pattern(law.size), most_layers)

@@ -1,0 +1,85 @@
+"""The rule for PyMC's `DifferentialEquation`, whose right-hand side gets a tape of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.ode import DifferentialEquation
+
+from pymc_mee._graphs.tracing.interpreter import Failure, Scope, UntraceableError, checked, rule
+from pymc_mee._graphs.tracing.program import Program
+from pymc_mee._graphs.tracing.rules.opaque import call_batched, lower_opaque
+from pymc_mee._graphs.tracing.stepping import integrate
+from pymc_mee._graphs.tracing.symbolic import (
+    Symbolic,
+    Value,
+    concatenate,
+    constants_of,
+    find_tape,
+    ids_of,
+)
+from pymc_mee._graphs.tracing.tape import CONSTANT, Tape
+from pymc_mee._utils.typing import Array
+
+
+@dataclass
+class _Solver:
+    """Maps the start and the parameters, joined in rows, to the states at the Op's times."""
+
+    program: Program
+    varying: Array  # the states whose slopes the program gives
+    constants: Array  # the slopes of the others
+    origin: float
+    times: Array
+
+    def __call__(self, inputs: Array) -> list[Array]:
+        start, parameters = np.split(np.ascontiguousarray(inputs.T), [len(self.constants)])
+        path = integrate(self._slope, start, parameters, np.abs(self.times - self.origin))
+        return [path.transpose(2, 0, 1)]
+
+    def _slope(self, state: Array, elapsed: Array, parameters: Array) -> Array:
+        backward = self.times[-1] < self.origin
+        time = self.origin - elapsed if backward else self.origin + elapsed
+        slope = self.program(np.concatenate([state, time[None], parameters]))
+        if slope.shape != state.shape:
+            computed, slope = slope, np.tile(self.constants[:, None], len(time))
+            slope[self.varying] = computed
+        return -slope if backward else slope
+
+
+def _right_hand_side(op: Any) -> tuple[Tape, Value]:
+    """Trace the slopes as a function of the states, the time and the parameters, in that order."""
+    state, time, theta = (
+        pt.vector(shape=(op.n_states,), dtype="float64"),
+        pt.dscalar(),
+        pt.dvector(),
+    )
+    slopes = op.func(state, time, theta)
+    slopes = pt.atleast_1d(slopes) if isinstance(slopes, pt.TensorVariable) else pt.stack(slopes)
+    tape = Tape(op.n_states + 1 + op.n_theta)
+    inputs = Symbolic(tape, np.arange(tape.size))
+    known = {state: inputs[: op.n_states], time: inputs[op.n_states]}
+    return tape, checked(Scope(known | {theta: inputs[op.n_states + 1 :]}).compute([slopes]))[0]
+
+
+@rule(DifferentialEquation)
+def _lower_ode(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
+    times = np.array(op.times, float)
+    gaps = np.diff(times, prepend=op.t0)
+    one_way = gaps.any() and (np.all(gaps >= 0) or np.all(gaps <= 0))
+    as_declared = [value.shape for value in values] == [(op.n_states,), (op.n_theta,)]
+    if find_tape(values) is None or not (one_way and as_declared):
+        return lower_opaque(op, node, values, scope)
+    try:
+        tape, slopes = _right_hand_side(op)
+    except UntraceableError:
+        return lower_opaque(op, node, values, scope)
+    if tape.checks:  # only the Op's own solver makes them along the path
+        return lower_opaque(op, node, values, scope)
+    varying = np.flatnonzero(ids_of(slopes) != CONSTANT)
+    program = Program(tape, ids_of(slopes)[varying], np.arange(tape.n_parameters), varying[:0])
+    solver = _Solver(program, varying, constants_of(slopes), float(op.t0), times)
+    [states] = call_batched(solver, [concatenate(values)], [(len(times), op.n_states)])
+    return [states, Failure(UntraceableError())]  # the sensitivities need the Op's own solver

@@ -1,0 +1,89 @@
+"""Groups that share a parameter, against the same problem solved with dense matrices."""
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import pytest
+
+import pymc_mee as mee
+from pymc_mee._graphs.tracing import evaluator
+from pymc_mee._numerics.solver import adaptation, assessment
+from pymc_mee._results.response import mean_response
+
+
+def panel(groups, shared, half_width=None):
+    """Decays on groups of unequal sizes, in shuffled rows."""
+    rng = np.random.default_rng(0)
+    group = rng.permutation(np.repeat(np.arange(groups), 2 + np.arange(groups) % 3))
+    x = rng.uniform(0, 3, len(group))
+    y = rng.uniform(1, 3, groups)[group] * np.exp(-0.8 * x) + rng.normal(0, 0.1, len(x))
+    with pm.Model() as model:
+        start = pm.Uniform("start", 0, 5, shape=groups)[group]
+        if shared == "level":
+            rate = pm.Uniform("rate", 0, 3, shape=groups)[group]
+            mean = start * pt.exp(-rate * x) + pm.Uniform("level", -1, 1)
+        elif shared == "rate":
+            mean = start * pt.exp(-pm.Uniform("rate", 0, 3) * x)
+        else:
+            start += pm.Normal("common", 0, 1)
+            mean = start * pt.exp(-pm.Uniform("rate", 0, 3) * x)
+            mean += pm.Normal("offset", 0, 0.1, shape=groups)[group]
+        if half_width is None:
+            pm.Normal("y", mean, 0.1, observed=y)
+        else:
+            mee.Balance("y", mean, noise=half_width, observed=y + 30 * (np.arange(len(y)) == 5))
+    return model
+
+
+def solution_of(model):
+    return mee.fit(model=model, progressbar=False, random_seed=0)._estimation.solution
+
+
+@pytest.mark.parametrize("shared", ["level", "rate", "both"])
+def test_stacked_and_packed_factors_match_plain_ones(shared, monkeypatch):
+    model = panel(26, shared)
+    found = solution_of(model)
+    factors = found.problem.curve.factors
+    assert len(factors) == 26 or len(factors[0].packing.owners) == 1 + (shared == "both")
+    monkeypatch.setattr(evaluator, "_COLUMNS_A_LAYER", 1000)
+    monkeypatch.setattr(adaptation, "_MANY_FACTORS", 1000)
+    monkeypatch.setattr(assessment, "_MOST_SOLVES", 1000)
+    plain = solution_of(model)
+    assert np.all(np.abs(found.mean - plain.mean) <= found.mean_error + plain.mean_error)
+    assert found.mean_error.max() < 1e-5
+    np.testing.assert_allclose(found.sd, plain.sd, atol=1e-5)
+    np.testing.assert_allclose(found.leverage, plain.leverage, atol=1e-5)
+    assert found.curvature.log_det() == pytest.approx(plain.curvature.log_det(), abs=1e-3)
+    mine, theirs = (each.ensemble.factors[0].summary for each in (found, plain))
+    np.testing.assert_allclose(mine.covariance, theirs.covariance, atol=1e-4)
+    slopes = np.random.default_rng(0).normal(size=(2, len(found.mean)))
+    np.testing.assert_allclose(
+        mean_response(found, slopes), mean_response(plain, slopes), atol=1e-3
+    )
+    draws = found.ensemble.draw(2000, np.random.default_rng(0))
+    assert np.abs((draws.mean(axis=0) - found.mean) / found.sd).max() < 4.5 / np.sqrt(2000)
+
+
+@pytest.mark.parametrize("shared", ["level", "rate"])
+def test_a_row_out_of_reach_is_named(shared):
+    with pytest.raises(mee.InfeasibleError, match=r"y\[5\]"):
+        solution_of(panel(20, shared, half_width=0.5))
+
+
+@pytest.mark.parametrize("within", ["prior", "curve"])
+def test_rounding_of_a_large_offset_is_not_refined(within):
+    t = np.arange(20) / 2
+    y = 2 * np.exp(-((t - 4) ** 2) / 3) + np.random.default_rng(0).normal(0, 0.1, 20)
+
+    def solution_at(origin):
+        with pm.Model() as model:
+            lower = origin * (within == "prior")
+            peak = pm.Uniform("peak", lower, lower + 10) + (origin - lower)
+            shape = pt.exp(-((t + origin - peak) ** 2) / pm.Uniform("width", 1, 6))
+            pm.Normal("y", pm.Uniform("top", 0, 5) * shape, 0.1, observed=y)
+        return solution_of(model), np.array([lower, 0, 0])
+
+    (plain, _), (far, offset) = solution_at(0.0), solution_at(1e12)
+    assert far.ensemble.n_nodes <= 2 * plain.ensemble.n_nodes
+    assert np.all(np.abs(far.mean - offset - plain.mean) <= far.mean_error + plain.mean_error)
+    assert far.mean_error.max() < 0.01
