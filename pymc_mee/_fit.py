@@ -52,7 +52,7 @@ def fit(
     Parameters
     ----------
     model : pymc.Model, optional
-        The model, or a built Bambi model. Defaults to the enclosing one.
+        The model, or a Bambi model. Defaults to the enclosing one.
     tol : float, optional
         The accuracy wanted of the means, as a share of each prior's width. The default depends on
         the method of integration.

@@ -229,7 +229,8 @@ class Fit:
         Parameters
         ----------
         data : mapping, DataFrame or Dataset, optional
-            New values by name, of any length. The observations need none.
+            New values by name, of any length. The observations need none. For a Bambi model, a
+            table of new rows.
         coords : mapping, optional
             Labels for the dims. A resized dim that is given none is numbered.
         of : {"ensemble", "estimate"}, default "ensemble"
