@@ -10,9 +10,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
-from pymc_mee._distributions.closed_forms import closed_form, flatten
+from pymc_mee._distributions.closed_forms import closed_form
 from pymc_mee._distributions.missing import fill_noise
 from pymc_mee._distributions.noise import bounds_law
+from pymc_mee._distributions.parameters import flatten
 from pymc_mee._graphs.noise_bounds import align_noise, bounds_of
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import has_named_dims, is_distribution, random_sources

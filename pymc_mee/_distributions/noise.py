@@ -7,8 +7,9 @@ import numpy as np
 from pymc.distributions.mixture import _BaseMixtureRV
 from pytensor.graph.basic import Variable
 
-from pymc_mee._distributions.closed_forms import Evaluate, closed_form, flatten
+from pymc_mee._distributions.closed_forms import Evaluate, closed_form
 from pymc_mee._distributions.entry_maps import entry_maps, freeze
+from pymc_mee._distributions.parameters import flatten
 from pymc_mee._graphs.noise_bounds import bounds_of, is_mixed
 from pymc_mee._graphs.noise_checks import noise_fault
 from pymc_mee._graphs.tracing import evaluate

@@ -32,14 +32,17 @@ def differences(
         step = np.minimum(_DIFFERENCE / shrink, (upper - lower) / unit / 2)
         middle = np.clip(point, lower + step * unit, upper - step * unit)
         shifts = np.diag(step * unit)
-        stencil = np.vstack([0 * point, shifts, -shifts, shifts[pairs[0]] + shifts[pairs[1]]])
+        both = shifts[pairs[0]] + shifts[pairs[1]]
+        stencil = np.vstack([0 * point, shifts, -shifts, both, -both])
         if np.isfinite(values := function(middle + stencil)).all():
             break
     else:
         return np.zeros(size), np.zeros((size, size))
     above, below, corners = np.split(values[1:] - values[0], [size, 2 * size])
     curvature = np.diag(-(above + below) / step**2)
-    cross = (above[pairs].sum(axis=0) - corners) / step[pairs].prod(axis=0)
+    # Central, since cutpoints lie along a ridge whose bend a one-sided error would swamp.
+    cross = ((above + below)[pairs].sum(axis=0) - corners.reshape(2, -1).sum(axis=0)) / 2
+    cross /= step[pairs].prod(axis=0)
     curvature[pairs[0], pairs[1]] = curvature[pairs[1], pairs[0]] = cross
     return (above - below) / (2 * step) - curvature @ ((point - middle) / unit), curvature
 

@@ -60,13 +60,15 @@ class _Search:
     def __init__(self, description: Description, solver: Solver) -> None:
         self.description, self.evidence = description, Evidence(description, solver)
         self.rescaling, self.space = self.evidence.rescaling, self.evidence.rescaling.space
-        rounding = _NOISELESS * np.nanmax(np.abs(description.observed))
+        rounding = _NOISELESS * np.nanmax(np.abs(description.targets))
         self.rounding = np.full(description.rows.size, max(rounding, _NOTHING))
 
     def run(self) -> Array:
         evidence, point = self.evidence, self.rescaling.start
+        if evidence.use_saddlepoint and evidence.is_linear:
+            point = point if (inside := self._within_reach(point)) is None else inside
         point = self._highest_peak(point) if evidence.is_linear else self._alternate(point)
-        if evidence.is_gaussian:
+        if evidence.is_gaussian or evidence.use_saddlepoint:
             return point
         evidence.use_saddlepoint = True
         if (start := self._within_reach(point)) is not None:

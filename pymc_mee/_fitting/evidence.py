@@ -2,8 +2,9 @@
 
 Under Normal laws it is exact: with H = X S Xᵀ + D the covariance of the residuals r = y − E₀[y],
 −2 log p = rᵀH⁻¹r + log det H. Under other laws the saddlepoint approximation takes its place,
-with twice the least divergence for the first term and the dual's Hessian for H. A nonlinear curve
-is linearised at its penalised least-squares fit, as by Lindstrom and Bates (1990).
+with twice the least divergence for the first term and the dual's Hessian for H. Under a likelihood
+that is Laplace's approximation. A nonlinear curve is linearised at its penalised least-squares fit,
+as by Lindstrom and Bates (1990).
 """
 
 from functools import cached_property
@@ -17,12 +18,17 @@ from pymc_mee._fitting.spread_prior import SpreadPrior
 from pymc_mee._fitting.tangent import Coordinates, Tangent, is_normal, linear_tangent, ridge
 from pymc_mee._model.description import Description
 from pymc_mee._numerics.laws import Law
+from pymc_mee._numerics.laws.expansion import (
+    advance,
+    expansions,
+)
 from pymc_mee._numerics.problem import Curve
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.typing import Array
 
 _LENT = 1e-5  # the sd lent to an exact balance, as a share of its curve's spread under the priors
+_MOST_REWEIGHTINGS, _REWEIGHTED = 50, 1e-3  # and the error of the working responses, in sds
 
 
 class Evidence:
@@ -34,7 +40,7 @@ class Evidence:
         self.log_prior = SpreadPrior(self.rescaling)
         self.is_linear = not self.rescaling.reference.factors
         self.anchor = np.zeros(0)  # the least-squares fit, in `Coordinates`
-        self.use_saddlepoint = False
+        self.use_saddlepoint = bool(description.likelihoods)
         self._anchor_ratio = np.ones(description.parameters.size)
         self._tangent = linear_tangent(self.rescaling.reference) if self.is_linear else None
         self._solution: Solution | None = None
@@ -43,6 +49,8 @@ class Evidence:
     @cached_property
     def is_gaussian(self) -> bool:
         """Whether the saddlepoint would add nothing to the Normal laws of the same variances."""
+        if self.description.likelihoods:
+            return False
         rescaling = self.rescaling
         normal_noise = is_normal(rescaling.noise(rescaling.start))
         if not self.is_linear:
@@ -73,17 +81,31 @@ class Evidence:
         rescaling, curve = self.rescaling, self.rescaling.curve(point)
         coordinates = self._coordinates_at(curve, point)
         if anchor is None:
-            fit = LeastSquares(curve, coordinates, *self._data(rescaling.noise(point)))
-            if len(self.anchor):
-                anchor = np.clip(self._same_effects(point), coordinates.lower, coordinates.upper)
-            else:
-                anchor = fit.search(self.description.random_effects)
-            anchor = fit.descend(anchor[None])[0][0]
+            anchor = self._best_fit(curve, coordinates, point)
         self.anchor, self._solution = anchor, None
         if rescaling.only_stretches:
             self._anchor_ratio = rescaling.ratio(point)
         self._tangent = coordinates.tangent(curve, anchor)
         self._known.clear()
+
+    def _best_fit(self, curve: Curve, coordinates: Coordinates, point: Array) -> Array:
+        """Return the penalised least-squares fit, reweighted until it suits any likelihoods."""
+        description, anchor = self.description, None
+        noise = description.noise(self.rescaling.space.scales(point))
+        if len(self.anchor):
+            anchor = np.clip(self._same_effects(point), coordinates.lower, coordinates.upper)
+        for _ in range(_MOST_REWEIGHTINGS):
+            fit = LeastSquares(curve, coordinates, *self._data(noise))
+            start = fit.search(description.random_effects) if anchor is None else anchor
+            anchor = fit.descend(start[None])[0][0]
+            if not description.likelihoods:
+                break
+            [values], _ = coordinates.linearized(curve, anchor[None])
+            noise, error = advance(noise, values, description.weights)
+            if error < _REWEIGHTED:
+                break
+        assert anchor is not None
+        return anchor
 
     @cached_property
     def _coordinates(self) -> Coordinates:
@@ -130,10 +152,14 @@ class Evidence:
 
     def _data(self, noise: Law) -> tuple[Array, Array]:
         """Return what the curve should match, and how closely. Inequalities are left out."""
-        observed, sd = self.description.observed, noise.scale
+        observed, sd = self.description.targets, np.array(noise.scale)
+        for rows, law in expansions(noise):
+            sd[rows] = law.sd
         if not sd.all():
             sd = np.where(sd > 0, sd, np.where(noise.lower < noise.upper, np.inf, self._lent))
-        return observed - noise.center, np.where(np.isnan(observed), np.inf, sd)
+        return observed - noise.center, np.where(
+            np.isnan(observed), np.inf, sd / np.sqrt(self.description.weights)
+        )
 
     def _gaussian(self, point: Array) -> float:
         tangent = self._tangent_at(point)
@@ -153,4 +179,11 @@ class Evidence:
         problem = self.description.problem(self.rescaling.space.scales(point), curve=curve)
         solution = self.solver(problem, start=self._solution, diagnose=False)
         self._solution = solution
-        return -solution.objective - solution.curvature.log_det() / 2
+        value = -solution.objective - solution.curvature.log_det() / 2
+        for rows, law in expansions(solution.problem.noise):
+            # The likelihood's own constant replaces that of its Normal expansion.
+            weights, variance = problem.weights[rows], solution.noise_variance[rows]
+            value += np.sum(
+                weights * law.outcome.log_peak() + np.log(variance) / 2, where=weights > 0
+            )
+        return value

@@ -66,7 +66,8 @@ class Rescaling:
         return self.in_noise[entry] or (entry in self._columns and self._powers is None)
 
     def noise(self, point: Array) -> Law:
-        return self.description.noise(self.space.scales(point))
+        """Return the noise that is added to the curve. A likelihood has none."""
+        return self.description.noise(self.space.scales(point), additive=True)
 
     def noise_sd(self, point: Array) -> Array:
         """Return the sd of each row's noise, or NaN where `point` gives no valid law."""
@@ -215,6 +216,9 @@ class Rescaling:
         """Let each scale alone explain the data's variation, so as to start in their units."""
         description, point = self.description, self._origin
         observed = description.rows.split(description.observed)
+        for name in description.likelihoods:  # in the units of the curve
+            law = description.noise_of(name, self.space.scales(point))
+            observed[name] = law.center[~np.isnan(observed[name].ravel())]
         variation = description.rows.join({k: _variation(x) for k, x in observed.items()})
         for entry in self._columns:
             ample = self._aimed(point, entry, partial(self._effect_excess, entry, variation))

@@ -10,9 +10,9 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.op import Op
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import toposort, walk
-from pytensor.scalar import Second
+from pytensor.scalar import Add, Identity, Neg, Second, Sub
 from pytensor.tensor.blockwise import Blockwise
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.random.op import RNGConsumerOp
 from pytensor.tensor.shape import Shape, Shape_i
 
@@ -62,6 +62,22 @@ def moved_by_first_input(graph: FrozenFunctionGraph) -> Iterator[tuple[Apply, li
 def is_elementwise(node: Apply, kind: Any) -> bool:
     """Whether `node` applies a scalar operation of the class `kind`."""
     return isinstance(node.op, Elemwise) and isinstance(node.op.scalar_op, kind)
+
+
+def signed_terms(x: Variable, sign: float = 1.0) -> list[tuple[float, Variable]]:
+    """Return the signed terms of a sum."""
+    op = x.owner.op if x.owner else None
+    if isinstance(op, DimShuffle) and op.is_left_expand_dims:
+        return signed_terms(x.owner.inputs[0], sign)
+    if isinstance(op, Elemwise) and isinstance(op.scalar_op, Neg):
+        return signed_terms(x.owner.inputs[0], -sign)
+    if isinstance(op, Elemwise) and isinstance(op.scalar_op, Add | Sub | Identity):
+        first, *others = x.owner.inputs
+        later = -sign if isinstance(op.scalar_op, Sub) else sign
+        return signed_terms(first, sign) + [
+            term for other in others for term in signed_terms(other, later)
+        ]
+    return [(sign, x)]
 
 
 def has_named_dims(value: object) -> bool:

@@ -1,7 +1,8 @@
 """A model as it stood when it was read, and the problem that it poses."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,15 +10,19 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pymc_mee._distributions.likelihoods import Likelihood
+from pymc_mee._distributions.noise import family_name
 from pymc_mee._graphs.tracing import Trace, evaluate, split_curve, trace
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.families import read_prior
 from pymc_mee._model.latents import Latent, dependence_error, owners
 from pymc_mee._model.layout import Layout
+from pymc_mee._model.outcomes import outcome_law
 from pymc_mee._model.scales import Scale
 from pymc_mee._model.snapshot import Snapshot
 from pymc_mee._model.support import Givens
-from pymc_mee._numerics.laws import Law, Prior, Product, interval_noise, join_priors
+from pymc_mee._numerics.laws import Exact, Law, Prior, Product, interval_noise, join_priors
+from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Curve, Problem
 from pymc_mee._utils.axes import Axes, Shape
 from pymc_mee._utils.errors import ModelError
@@ -29,13 +34,54 @@ type Scales = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class Observation:
-    """An observed variable: `values` = `curve` + noise."""
+    """An observed variable: `values` = `curve` + noise, or else an outcome of `likelihood`."""
 
     rv: Variable  # its distribution; the size may be implied
-    curve: Variable  # φ; broadcasts to the shape of `values`
+    curve: Variable  # φ; broadcasts to `shape`
     values: Array  # NaN where missing
-    noise: Callable[..., Law] | None  # None where the half-width comes from the data
+    noise: Callable[..., Law] | None  # None for a likelihood, or a half-width from the data
     source: Variable  # the tensor that `values` were read from
+    likelihood: Likelihood | None = None
+    weights: Array | None = None  # by which its log likelihood is multiplied
+
+    @property
+    def unit_shape(self) -> Shape:
+        """The shape of its units: the observations that are held out or resampled whole."""
+        return (
+            self.likelihood.unit_shape(self.values.shape) if self.likelihood else self.values.shape
+        )
+
+    @property
+    def pair_shape(self) -> Shape:
+        """The axes of the rows that make up one unit."""
+        return self.likelihood.pair_shape if self.likelihood else ()
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of its rows."""
+        return self.unit_shape + self.pair_shape
+
+    def missing(self, shape: Shape) -> "Observation":
+        """Return the variable with rows of another shape, and no observations."""
+        units = shape[: len(shape) - len(self.pair_shape)]
+        values = np.full(units + self.values.shape[len(self.unit_shape) :], np.nan)
+        return replace(self, values=values, weights=None)
+
+    @property
+    def comparable(self) -> Array:
+        """`values` in the form of their mean."""
+        return self.likelihood.comparable(self.values) if self.likelihood else self.values
+
+    @property
+    def by_row(self) -> Array:
+        """`values`, NaN without weight. A pair of classes has the difference of their counts."""
+        if self.pair_shape:
+            counts = self.comparable
+            first, second = np.triu_indices(counts.shape[-1], 1)
+            return counts[..., first] - counts[..., second] + 0 * counts.sum(-1, keepdims=True)
+        if self.weights is None or self.weights.shape != self.values.shape:
+            return self.values
+        return np.where(self.weights > 0, self.values, np.nan)
 
 
 @dataclass(frozen=True)
@@ -68,23 +114,101 @@ class Description:
     @cached_property
     def rows(self) -> Layout:
         """The layout of the observations, missing ones included."""
-        return Layout({name: x.values.shape for name, x in self.observations.items()}, self.axes)
+        dims = {
+            name: (*self.axes.dims_of(name, x.unit_shape), f"{name}_pair")
+            for name, x in self.observations.items()
+            if x.pair_shape
+        }
+        axes = replace(self.axes, dims={**self.axes.dims, **dims}) if dims else self.axes
+        return Layout({name: x.shape for name, x in self.observations.items()}, axes)
+
+    @cached_property
+    def units(self) -> Layout:
+        """The same, but with one entry for all the rows of a choice among classes."""
+        return Layout({name: x.unit_shape for name, x in self.observations.items()}, self.axes)
+
+    @cached_property
+    def unit_of_row(self) -> Array:
+        """The position in `units` of each row."""
+        widths = {name: math.prod(x.pair_shape) for name, x in self.observations.items()}
+        return np.repeat(np.arange(self.units.size), self.units.join(widths).astype(int))
 
     @cached_property
     def observed(self) -> Array:
         """The observations as one flat vector."""
-        return self.rows.join({name: x.values for name, x in self.observations.items()})
+        return self.rows.join({name: x.by_row for name, x in self.observations.items()})
+
+    @cached_property
+    def likelihoods(self) -> dict[str, Likelihood]:
+        """Those of the observed variables that are no mean plus noise."""
+        return {name: x.likelihood for name, x in self.observations.items() if x.likelihood}
+
+    @cached_property
+    def is_additive(self) -> Array:
+        """Whether each row is a mean plus noise."""
+        return self.rows.join({k: k not in self.likelihoods for k in self.observations}) > 0
+
+    @cached_property
+    def targets(self) -> Array:
+        """What E[φ] + E[ξ] must meet: `observed`, or 0 where a likelihood holds the observation."""
+        return self.observed * self.is_additive if self.likelihoods else self.observed
+
+    @cached_property
+    def weights(self) -> Array:
+        """The weight of each row, which is 0 where it is missing."""
+        own = {k: x.weights for k, x in self.observations.items() if x.weights is not None}
+        weights = self.rows.join(dict.fromkeys(self.observations, 1.0) | own) if own else 1.0
+        return np.where(np.isnan(self.observed), 0.0, weights)
 
     @cached_property
     def variables(self) -> dict[str, Variable]:
         """The free variables, the Deterministics, and the mean of each observed variable."""
-        means = {k: x.curve + pt.zeros(x.values.shape) for k, x in self.observations.items()}
+        means = {
+            name: (x.likelihood.mean if x.likelihood else x.curve) + pt.zeros(x.comparable.shape)
+            for name, x in self.observations.items()
+        }
         return {**self.free, **self.deterministics, **means}
+
+    @np.errstate(all="ignore")
+    def means(self, curve: Array, scales: Scales) -> dict[str, Array]:
+        """Return the mean of each observed variable, given φ on every row."""
+        means = self.rows.split(np.array(curve))
+        for name in self.likelihoods:
+            law = self.noise_of(name, scales)
+            assert isinstance(law, Expansion)
+            mean = law.outcome.mean(means[name].ravel())
+            means[name] = mean.reshape(self.observations[name].comparable.shape)
+        return means
+
+    def rows_of(self, units: Array) -> Array:
+        """Return the rows of some units, in their order."""
+        if self.units.size == self.rows.size:
+            return units
+        spans = np.searchsorted(self.unit_of_row, [units, units + 1]).T
+        return np.concatenate([np.arange(*span) for span in spans])
+
+    def without(self, rows: Array) -> "Description":
+        """Return the description with the observations of these rows missing."""
+        lost = np.isin(np.arange(self.units.size), self.unit_of_row[rows])
+        observations = {}
+        for name, own in self.units.split(lost).items():
+            values = self.observations[name].values.copy()
+            values[own] = np.nan
+            observations[name] = replace(self.observations[name], values=values)
+        return replace(self, observations=observations)
+
+    def require_additive(self, subject: str, remedy: str) -> None:
+        """Refuse what has a meaning only where each observation is a mean plus noise."""
+        for name in self.likelihoods:
+            raise ModelError(
+                f"{subject} needs observations that are a mean plus noise, and '{name}' is "
+                f"{family_name(self.observations[name].rv)}. {remedy}"
+            )
 
     @property
     def automatic(self) -> list[str]:
         """The observed variables with ``noise="auto"``."""
-        return [name for name, x in self.observations.items() if x.noise is None]
+        return [name for name, x in self.observations.items() if not (x.noise or x.likelihood)]
 
     @cached_property
     def random_effects(self) -> Array:
@@ -137,9 +261,14 @@ class Description:
             ]
         )
 
-    def noise(self, scales: Scales) -> Law:
-        """Return the reference law of the noise on every row."""
-        laws = [self.noise_of(name, scales) for name in self.observations]
+    def noise(self, scales: Scales, additive: bool = False) -> Law:
+        """Return the law of the noise on every row. A likelihood has none that is `additive`."""
+        laws = [
+            Exact(np.zeros(math.prod(x.shape)))
+            if additive and x.likelihood
+            else self.noise_of(name, scales)
+            for name, x in self.observations.items()
+        ]
         if len(laws) == 1:
             return laws[0]
         spans = self.rows.slices.values()
@@ -149,6 +278,10 @@ class Description:
         """Return the reference law of one observed variable's noise."""
         observation = self.observations[name]
         shape = observation.values.shape
+        if likelihood := observation.likelihood:
+            fixed_only = self._fixed_only(scales, partial(_dispersion_error, name))
+            label = partial(self.axes.label, name)
+            return outcome_law(name, likelihood, observation.values, fixed_only, label)
         if observation.noise is None:
             half_width = np.full(observation.values.size, scales[name])
             return interval_noise(-half_width, half_width)
@@ -166,8 +299,8 @@ class Description:
     ) -> Problem:
         """Return the problem at these scales. Pass their `curve` to save tracing it again."""
         curve = self.curve(scales) if curve is None else curve
-        weights = np.where(np.isnan(self.observed), 0.0, noise_weight)
-        return Problem(curve, self.observed, self.noise(scales), weights, self.rows.label)
+        weights = noise_weight * self.weights
+        return Problem(curve, self.targets, self.noise(scales), weights, self.rows.label)
 
     def _fixed_only(
         self, scales: Scales, refusal: Callable[[str], ModelError]
@@ -192,6 +325,15 @@ def _noise_error(name: str, parameters: str) -> ModelError:
         f"The noise of '{name}' depends on the parameter {parameters}, but must be known before "
         "the parameters are. Write relative errors from the data: noise=0.05 * abs(observed). If "
         "the variable only sets a spread and you gave `scales`, add it to them."
+    )
+
+
+def _dispersion_error(name: str, parameters: str) -> ModelError:
+    return ModelError(
+        f"The dispersion, cutpoints or limits of '{name}' depend on the parameter {parameters}, "
+        "which also moves its mean. Give them variables of their own, as in pm.Gamma(name, alpha, "
+        "alpha / mean) or pm.NegativeBinomial(name, mu=mean, alpha=alpha). If you gave `scales`, "
+        "add those variables to them."
     )
 
 

@@ -6,17 +6,16 @@ from functools import partial
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable, equal_computations
-from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
 from pymc_mee._distributions.balance import Noise, balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
 from pymc_mee._distributions.closed_forms import Evaluate, as_mv_normal, closed_form
+from pymc_mee._distributions.families import family_of
 from pymc_mee._distributions.missing import fill_noise
 from pymc_mee._distributions.noise import bounds_law, distribution_law, family_name
-from pymc_mee._graphs.traversal import random_sources
+from pymc_mee._graphs.traversal import random_sources, signed_terms
 from pymc_mee._model.prior_maps import read_maps
 from pymc_mee._numerics.laws import Affine, Law, Pretilted, Prior, Sum, law_prior, mapped_prior
 from pymc_mee._numerics.laws.cube_maps import CubeMapError
@@ -27,17 +26,7 @@ from pymc_mee._utils.typing import Array, Label
 # Takes an evaluator, the shape of the observations and their labels.
 type NoiseBuilder = Callable[[Evaluate, Shape, Label], Law]
 
-# The parameters of each location family that move with its mean.
-_LOCATIONS: tuple[tuple[tuple[type, ...], tuple[int, ...]], ...] = (
-    ((pm.Normal, pm.MvNormal, pm.Laplace, pm.Logistic, pm.Gumbel, pm.Moyal), (0,)),
-    ((pm.SkewNormal, pm.ExGaussian, pm.DiracDelta), (0,)),
-    ((pm.AsymmetricLaplace,), (2,)),
-    ((pm.Uniform,), (0, 1)),
-    ((pm.Triangular,), (0, 1, 2)),
-    ((pm.TruncatedNormal,), (0, 2, 3)),
-)
 _NONE_MISSING = np.array(False)
-_HEAVY_TAILED = (pm.StudentT, pm.Cauchy, pm.MvStudentT, pm.SkewStudentT)
 
 
 def read_prior(rv: Variable, evaluate: Evaluate) -> Prior:
@@ -102,11 +91,9 @@ def read_likelihood(
 
 def _split_location(rv: Variable) -> tuple[Variable, Variable]:
     """Return the mean of a location family, and the same distribution with that mean taken off."""
-    op = rv.owner.op
-    moving = next((at for families, at in _LOCATIONS if isinstance(op, families)), None)
-    if moving is None:
-        heavy = isinstance(op, _HEAVY_TAILED)
-        raise _refusal(rv, "has tails too heavy to tilt" if heavy else "is not a mean plus noise")
+    op, family = rv.owner.op, family_of(rv)
+    if not (moving := family.moving):
+        raise _refusal(rv, "has tails too heavy to tilt") if family.is_heavy else _unknown(rv)
     parameters = list(op.dist_params(rv.owner))
     if len(moving) == 1:
         mu, rests = parameters[moving[0]], [pt.zeros(parameters[moving[0]].ndim * (1,))]
@@ -125,6 +112,16 @@ def _split_location(rv: Variable) -> tuple[Variable, Variable]:
     return mu, op.rv_op(*parameters)
 
 
+def _unknown(rv: Variable) -> ModelError:
+    return ModelError(
+        f"The likelihood of '{rv.name}' is {family_name(rv)}, which is neither a mean plus noise "
+        "nor one of Bernoulli, Binomial, Categorical, Multinomial, OrderedLogistic, OrderedProbit, "
+        "Poisson, NegativeBinomial, Exponential, Gamma and LogNormal. Use one of those, or sample "
+        "this model with sample_bayes. Standard errors allow for a wrong variance, so a Poisson "
+        "serves for the mean of any count, and a Gamma for that of any positive amount."
+    )
+
+
 def _refusal(rv: Variable, cause: str) -> ModelError:
     return ModelError(
         f"The likelihood of '{rv.name}' is {family_name(rv)}, which {cause}. Write "
@@ -133,25 +130,13 @@ def _refusal(rv: Variable, cause: str) -> ModelError:
     )
 
 
-def _terms(x: Variable, sign: float = 1.0) -> list[tuple[float, Variable]]:
-    """Return the signed terms of a sum."""
-    op = x.owner.op if x.owner else None
-    if isinstance(op, DimShuffle) and op.is_left_expand_dims:
-        return _terms(x.owner.inputs[0], sign)
-    if isinstance(op, Elemwise) and isinstance(op.scalar_op, ps.Add | ps.Sub | ps.Identity):
-        first, *others = x.owner.inputs
-        later = -sign if isinstance(op.scalar_op, ps.Sub) else sign
-        return _terms(first, sign) + [term for other in others for term in _terms(other, later)]
-    return [(sign, x)]
-
-
 def _is_infinite(x: Variable) -> bool:
-    return any(np.isinf(getattr(term, "data", 0.0)).all() for _, term in _terms(x))
+    return any(np.isinf(getattr(term, "data", 0.0)).all() for _, term in signed_terms(x))
 
 
 def _common_part(sums: list[Variable]) -> tuple[Variable, list[Variable]]:
     """Return the terms that all `sums` share, added up, and what is left of each."""
-    rests, common = [_terms(x) for x in sums], []
+    rests, common = [signed_terms(x) for x in sums], []
     for sign, term in list(rests[0]):
         places = [
             next(

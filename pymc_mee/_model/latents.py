@@ -15,29 +15,13 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
 from pymc_mee._distributions.closed_forms import as_mv_normal
+from pymc_mee._distributions.families import family_of
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, rebuild, sources
 from pymc_mee._model.snapshot import Snapshot
 from pymc_mee._model.support import Givens
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
-
-# The positions of the location and of the scale among each family's parameters.
-_LOCATION_SCALE = (
-    (pm.Normal, 0, 1),
-    (pm.Laplace, 0, 1),
-    (pm.Logistic, 0, 1),
-    (pm.Cauchy, 0, 1),
-    (pm.Gumbel, 0, 1),
-    (pm.Moyal, 0, 1),
-    (pm.SkewNormal, 0, 1),
-    (pm.StudentT, 1, 2),
-    (pm.HalfNormal, 0, 1),
-    (pm.HalfCauchy, None, 0),
-    (pm.HalfStudentT, None, 1),
-    (pm.Exponential, None, 0),
-    (pm.Gamma, None, 1),
-)
 
 
 @dataclass(frozen=True)
@@ -73,11 +57,10 @@ def dependence_error(name: str, parents: str) -> ModelError:
 
 def has_scale_about_zero(rv: Variable, givens: Givens) -> bool:
     """Whether a multiple of `rv` is of the same family, with only its scale changed."""
-    for family, location, _ in _LOCATION_SCALE:
-        if isinstance(rv.owner.op, family):
-            parameters = rv.owner.op.dist_params(rv.owner)
-            return location is None or not evaluate([parameters[location]], givens)[0].any()
-    return False
+    family = family_of(rv)
+    if family.scale is None or family.location is None:
+        return family.scale is not None
+    return not evaluate([rv.owner.op.dist_params(rv.owner)[family.location]], givens)[0].any()
 
 
 class Separation:
@@ -125,15 +108,15 @@ class Separation:
             return self._record(name, rv, shape)
 
         parameters = list(node.op.dist_params(node)) if _has_parameters(rv) else []
-        for family, location, scale in _LOCATION_SCALE:
-            if isinstance(node.op, family):
-                standard = parameters.copy()
-                standard[scale] = pt.constant(1.0, dtype=rv.dtype)
-                if location is not None:
-                    standard[location] = pt.constant(0.0, dtype=rv.dtype)
-                unit = _with_parameters(rv, standard, shape)
-                value = self._scaled(name, unit, shape, parameters[scale])
-                return value if location is None else parameters[location] + value
+        family = family_of(rv)
+        if (scale := family.scale) is not None:
+            standard, location = parameters.copy(), family.location
+            standard[scale] = pt.constant(1.0, dtype=rv.dtype)
+            if location is not None:
+                standard[location] = pt.constant(0.0, dtype=rv.dtype)
+            unit = _with_parameters(rv, standard, shape)
+            value = self._scaled(name, unit, shape, parameters[scale])
+            return value if location is None else parameters[location] + value
         if isinstance(node.op, pm.LogNormal):
             return pt.exp(self._separate(name, pm.Normal.dist(*parameters, shape=shape)))
         if isinstance(node.op, pm.MvNormal):

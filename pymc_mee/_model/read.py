@@ -1,12 +1,13 @@
 """Reading a PyMC model, and refusing what has no maximum entropy estimate."""
 
 from collections import Counter
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
-from pymc import Model, modelcontext
+from pymc import AsymmetricLaplace, Model, modelcontext
+from pymc.distributions.timeseries import AutoRegressiveRV
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
@@ -18,9 +19,10 @@ from pymc_mee._model.description import Description, Observation
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.formulas import from_bambi
 from pymc_mee._model.latents import Latent, Separation
-from pymc_mee._model.scales import find_scales
+from pymc_mee._model.outcomes import as_regression, read_outcome, without_weights
+from pymc_mee._model.scales import Scale, find_scales, spread_out
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
-from pymc_mee._model.support import check_transform
+from pymc_mee._model.support import Givens, check_transform
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.user_data import refuse_infinite
@@ -50,12 +52,8 @@ def read_model(model: Model, scale_names: Collection[str] | None = None) -> Desc
     separation = Separation(source)
     snapshot = separation.snapshot
     axes = Axes.of(model)
-    for rv in model.free_RVs:
-        if rv.name in snapshot.free:
-            check_transform(rv, model.rvs_to_transforms[rv])
-
     observations = {
-        name: _read_observation(name, rv, snapshot.values[name], axes)
+        name: _read_observation(name, rv, snapshot.values[name], axes, separation.stand_ins)
         for name, rv in snapshot.observed.items()
     }
     if all(np.isnan(x.values).all() for x in observations.values()):
@@ -66,6 +64,10 @@ def read_model(model: Model, scale_names: Collection[str] | None = None) -> Desc
         _check_named(name, tensor, separation)
 
     scales, spreads = find_scales(separation, list(means.values()), scale_names)
+    ordered = _order_cutpoints(scales, observations.values(), model)
+    for rv in model.free_RVs:
+        if rv.name in snapshot.free and rv.name not in ordered:
+            check_transform(rv, model.rvs_to_transforms[rv])
     position = {name: at for at, name in enumerate(snapshot.free)}
     scales = dict(sorted(scales.items(), key=lambda item: position[item[0]]))
     tilted = [x for x in separation.latents.values() if x.owner not in scales]
@@ -90,6 +92,21 @@ def read_model(model: Model, scale_names: Collection[str] | None = None) -> Desc
         snapshot.dim_lengths,
         source,
     )
+
+
+def _order_cutpoints(
+    scales: dict[str, Scale], observations: Iterable[Observation], model: Model
+) -> set[str]:
+    """Start free cutpoints in order. Return those that the `ordered` transform may hold."""
+    parameters = (x for own in observations if own.likelihood for x in own.likelihood.parameters)
+    tensors, ordered = [x.tensor for x in parameters if x.name == "cutpoints"], set()
+    for name, scale in scales.items():
+        if scale.shape and any(set(random_sources([x])) == {scale.rv} for x in tensors):
+            if getattr(model.rvs_to_transforms[model[name]], "name", None) == "ordered":
+                ordered.add(name)
+            if name in ordered or scale.lower.max() < 0:
+                scales[name] = spread_out(scale)
+    return ordered
 
 
 def _reported(model: Model, snapshot: Snapshot, scales: Container[str]) -> dict[str, Variable]:
@@ -120,7 +137,9 @@ def _check_structure(model: Model) -> None:
         )
 
 
-def _read_observation(name: str, rv: Variable, data: Variable, axes: Axes) -> Observation:
+def _read_observation(
+    name: str, rv: Variable, data: Variable, axes: Axes, stand_ins: Givens
+) -> Observation:
     if any(isinstance(x.type, RandomType) for x in sources([data])):
         raise ModelError(
             f"The observations of '{name}' are random, as a pm.Minibatch is. Pass all the data."
@@ -130,8 +149,21 @@ def _read_observation(name: str, rv: Variable, data: Variable, axes: Axes) -> Ob
     refuse_infinite(values, partial(axes.label, name, values.shape))
     rv = in_own_order(name, rv)
     rv.name = name
+    if isinstance(rv.owner.op, AsymmetricLaplace):
+        raise ModelError(
+            f"The likelihood of '{name}' is AsymmetricLaplace, whose location is a quantile. "
+            "Maximum entropy balances means, and would give another quantile. For quantile "
+            "regression use sample_bayes. For skewed noise about a mean, give the `.dist()` to "
+            "Balance as its `noise`."
+        )
+    known = partial(evaluate, givens=stand_ins)
+    rv, weights = without_weights(rv, values, known)
+    if likelihood := read_outcome(rv, values, known, weights is not None):
+        return Observation(rv, likelihood.curve, values, None, data, likelihood, weights)
+    if isinstance(rv.owner.op, AutoRegressiveRV):
+        rv, weights = as_regression(rv, data, values)
     mu, noise = read_likelihood(rv, np.isnan(values))
-    return Observation(rv, mu, values, noise, data)
+    return Observation(rv, mu, values, noise, data, weights=weights)
 
 
 def in_own_order(name: str, rv: Variable) -> Variable:

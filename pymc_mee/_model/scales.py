@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +42,16 @@ class Scale:
         density = pm.logp(self.prior, value, warn_rvs=False).sum()
         traced = trace([density], [value], shapes=[self.shape])
         return lambda values: traced(values)[:, 0]
+
+
+def spread_out(scale: Scale) -> Scale:
+    """Start the entries along the last axis about 1 apart, in order, if they share one range."""
+    lower, upper, count = scale.lower, scale.upper, scale.shape[-1]
+    if (lower != lower[..., :1]).any() or (upper != upper[..., :1]).any():
+        return scale
+    width = np.minimum(count, upper - lower)
+    steps = (np.arange(count) + 0.51) / count  # off centre, as a start of exactly 0 is not used
+    return replace(scale, initial=np.clip(-width / 2, lower, upper - width) + width * steps)
 
 
 def find_scales(

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.xtensor import as_xtensor
 
+from pymc_mee._distributions.families import family_of
 from pymc_mee._graphs.ranges import Ends, image_of, support_of
 from pymc_mee._graphs.tracing import UndrawnError, evaluate, trace
 from pymc_mee._graphs.traversal import has_named_dims, plain
@@ -17,14 +18,13 @@ from pymc_mee._utils.typing import Array
 
 type Givens = dict[Variable, Array]
 
-_UNBOUNDED = (pm.Normal, pm.MvNormal, pm.Laplace, pm.StudentT, pm.Cauchy, pm.Logistic, pm.Flat)
 _ELEMENTWISE = ("log", "logodds", "interval", "circular")  # the transforms of `pymc.dims`
 _OUTSIDE = np.logspace(-12, 12, 241)[:, None]  # distances past an end, at which to look for density
 
 
 def support(rv: Variable, givens: Givens) -> list[Array] | None:
     """Return the ends of a continuous variable's range, or None if it is no known box."""
-    if isinstance(rv.owner.op, _UNBOUNDED):
+    if family_of(rv).is_unbounded:
         return [np.array(-np.inf), np.array(np.inf)]
     return None if (ends := support_of(rv)) is None else evaluate(ends, givens)
 

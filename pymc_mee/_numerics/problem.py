@@ -68,7 +68,8 @@ class Problem:
     """Minimise KL(P) + Σ weights·KL(Q) subject to E[φ] + E[ξ] = observed.
 
     Q* is the noise law tilted by λ / weights. A weight of 0 drops the balance, whose observation
-    may then be NaN; a weight of k is the same as k copies of the row.
+    may then be NaN; a weight of k is the same as k copies of the row. A row whose noise
+    is an `Expansion` observes 0, and costs its likelihood's loss in place of KL(Q).
     """
 
     curve: Curve

@@ -113,8 +113,12 @@ class Fit:
 
     @property
     def fitted(self) -> xr.Dataset:
-        """E[φ] for each observed variable: the mean curve, without noise."""
-        return self._estimation.description.rows.dataset(self._estimation.solution.fitted)
+        """E[φ] for each observed variable: the mean curve, without noise.
+
+        Under a link it is the mean outcome at E[φ]: an expected count, or a probability.
+        """
+        description, solution = self._estimation.description, self._estimation.solution
+        return description.axes.dataset(description.means(solution.fitted, self._estimation.scales))
 
     @property
     def scales(self) -> xr.Dataset:
@@ -408,7 +412,8 @@ class Fit:
         pandas.DataFrame
             By observed variable: the mean squared residual, in sds of the noise, from the
             estimate's curve (``chi2_estimate``) and from `fitted` (``chi2_fitted``), and the
-            ``p_value`` of the first. Exact balances and inequalities do not count.
+            ``p_value`` of the first. Under a likelihood these are mean deviances.
+            Exact balances and inequalities do not count.
 
         Examples
         --------
@@ -502,6 +507,9 @@ class Fit:
         >>> round(float(result.sensitivity().mean["y"]["level"].sum()), 2)
         1.0
         """
+        self._estimation.description.require_additive(
+            "Fit.sensitivity", "Use `loo` to see what each observation does."
+        )
         return sensitivity(self._estimation, inputs)
 
     def normalized_entropy(self, by: str = "part") -> xr.Dataset:

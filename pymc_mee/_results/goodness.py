@@ -8,7 +8,13 @@ from scipy import special
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._numerics.dual.terms import sparse_root
+from pymc_mee._numerics.laws.expansion import (
+    Expansion,
+    expanded_at,
+    expansions,
+)
 from pymc_mee._numerics.problem import Problem
+from pymc_mee._results.deviance import likelihood_p_value
 from pymc_mee._results.response import fitted_response
 from pymc_mee._results.uncertainty.linearization import Linearization
 from pymc_mee._utils.typing import Array
@@ -21,7 +27,7 @@ _FAINT_TILT = 0.01  # in inverse sds, for the kurtosis by differences
 
 
 class Goodness(NamedTuple):
-    """The residuals of one observed variable, as mean squares in noise sds."""
+    """The residuals of one observed variable, as mean squares in noise sds or mean deviances."""
 
     chi2_estimate: float
     chi2_fitted: float
@@ -52,6 +58,13 @@ def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodnes
             found[name] = Goodness(np.nan, np.nan, np.nan)
             continue
         single, mixed = (float(x[rows] @ x[rows]) for x in (of_estimate, of_mixture))
+        if name in estimation.description.likelihoods:
+            law = expanded_at(problem.noise.take(rows), linear.values[rows])
+            assert isinstance(law, Expansion)
+            count, rng = len(rows) // law.outcome.width, np.random.default_rng(estimation.seed)
+            p_value = likelihood_p_value(law, linear.leverage[rows], rng)
+            found[name] = Goodness(single / count, mixed / count, p_value)
+            continue
         dof = max(float(np.sum(linear.spare[rows])), 1)
         excess = _heaviness(problem, rows)
         p_value = special.chdtrc(dof / excess, single / excess)
@@ -85,6 +98,12 @@ def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
                 "other curves come closer. That is usual where the truth lies on their bounds or "
                 "far in their tails. A larger `entropy_weight` follows the data more closely.",
             )
+        elif name in estimation.description.likelihoods:
+            found[name] = Misfit(
+                "the likelihood does not fit: the curve is wrong, or the outcomes vary more",
+                f"The likelihood of '{name}' does not fit: the mean deviance is {single:.3g}. The "
+                "curve is wrong, or the outcomes vary more than their family allows.",
+            )
         else:
             found[name] = Misfit(
                 "no single curve fits: the curve is wrong, or the noise or the priors too narrow",
@@ -106,10 +125,17 @@ def _cost_of_priors(estimation: Estimation, name: str) -> float:
 
 
 def standardized(problem: Problem, curve: Array) -> Array:
-    """Return the residuals from a curve in noise sds, with correlated ones whitened."""
+    """Return the residuals from a curve in noise sds, with correlated ones whitened.
+
+    Those of a likelihood are its deviance residuals.
+    """
     noise, noisy = problem.noise, problem.noisy
     residuals = np.where(noisy, problem.observed - noise.center - curve, 0)
     result = residuals / np.where(noisy, noise.scale, 1)
+    for rows, law in expansions(noise):
+        with np.errstate(all="ignore"):
+            value, slope, _ = law.outcome.loss(curve[rows])
+            result[rows] = np.where(noisy[rows], np.copysign(np.sqrt(2 * np.abs(value)), -slope), 0)
     root = sparse_root(noise, np.zeros(noise.size)) if noise.groups else None
     for group in noise.groups:
         assert root is not None

@@ -1,5 +1,6 @@
 """A fit's two answers, the ensemble and the estimate, as sources of curves and draws."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -57,6 +58,36 @@ class Source:
         if self._scales is None:
             return description.trace(tensors, self.estimation.scales)
         return description.trace_with_scales(tensors)
+
+    def outcomes(self, description: Description, name: str) -> NoiseDraws:
+        """Return the function that draws a likelihood's outcome, for each such draw."""
+        observation, likelihood = description.observations[name], description.likelihoods[name]
+        function = self.trace(
+            description, [likelihood.curve, *(x.tensor for x in likelihood.parameters)]
+        )
+        ends = np.cumsum([math.prod(shape) for shape in function.shapes])[:-1]
+        cores = [len(observation.pair_shape), *(x.core for x in likelihood.parameters)]
+        units, subject = observation.unit_shape, f"The likelihood of '{name}'"
+
+        @np.errstate(all="ignore")
+        def draw(draws: Array, rng: np.random.Generator) -> Array:
+            parts = zip(
+                np.split(function(draws), ends, axis=1), function.shapes, cores, strict=True
+            )
+            curve, *parameters = (
+                x.reshape(len(draws), *(1,) * (len(units) + core - len(shape)), *shape)
+                for x, shape, core in parts
+            )
+            shape = (len(draws), *observation.values.shape)
+            outcome = likelihood.outcome(np.broadcast_to(np.nan, shape), parameters, subject)
+            drawn = outcome.draw(
+                np.broadcast_to(curve, (len(draws), *observation.shape)).ravel(), rng
+            )
+            if drawn.size > math.prod(shape):  # the indicators of a class
+                drawn = drawn @ np.arange(likelihood.n_classes)
+            return drawn.reshape(shape)
+
+        return draw
 
     def noise(self, noise_at: NoiseAt, tilt: Array | float = 0.0) -> NoiseDraws:
         """Return the function that gives each such draw its noise, as wide as its scales say."""

@@ -217,8 +217,6 @@ def test_location_families_are_a_mean_plus_noise(likelihood, reference):
     "likelihood",
     [
         lambda mu: pm.StudentT("y", 4, mu=mu),
-        lambda mu: pm.Poisson("y", mu),
-        lambda mu: pm.LogNormal("y", mu),
         lambda mu: pm.Uniform("y", 0, mu),
         lambda mu: pm.TruncatedNormal("y", mu, 1, lower=0),
     ],

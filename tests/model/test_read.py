@@ -78,7 +78,7 @@ REFUSALS = {
         lambda: balance(pm.Normal("c", 0, pm.HalfNormal("s", shape=201))[:4]),
         "'s' hold 201 unknown scales",
     ),
-    "counts": (lambda: pm.Poisson("y", slope() * X + 1, observed=[0, 1, 2, 3]), "Balance"),
+    "counts": (lambda: pm.Geometric("y", slope() / 9, observed=[1, 1, 2, 3]), "Poisson"),
     "heavy noise": (lambda: pm.StudentT("y", 3, mu=slope() * X, observed=Y), "Balance"),
     "unnamed variable": (lambda: balance(slope() * X + pm.Normal.dist()), "'y'.*not in the model"),
     "ordered": (

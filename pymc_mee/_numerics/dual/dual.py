@@ -17,6 +17,7 @@ from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.factorizations import CONSISTENT, row_chunks
 from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, sparse_root, times_root
 from pymc_mee._numerics.laws.base import Law
+from pymc_mee._numerics.laws.expansion import expansions
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -48,16 +49,21 @@ class Balances:
     """The data side of the dual: the observations, their noise and their weights."""
 
     def __init__(self, observed: Array, baseline: Array, noise: Law, weights: Array) -> None:
-        self.noise, self.weights = noise, weights
-        self.target = observed - baseline - noise.center
+        self.baseline, self.weights, self._left = baseline, weights, observed - baseline
+        self.set_noise(noise)
+        self.has_likelihoods = bool(expansions(noise))
         self.magnitude = np.abs(observed) + np.abs(baseline)
         self.noiseless = noise.scale == 0
-        self.least_variance = (_SATURATED * noise.scale) ** 2
         self.coupled = noise.grouped
         # An inequality confines its multiplier to the half-line of this sign.
         rows = np.flatnonzero(self.noiseless)
         sign = np.isinf(noise.upper[rows]).astype(float) - np.isinf(noise.lower[rows])
         self.inequalities, self.sign = rows[sign != 0], sign[sign != 0]
+
+    def set_noise(self, noise: Law) -> None:
+        """Take the noise, again whenever its likelihoods are expanded about another curve."""
+        self.noise, self.target = noise, self._left - noise.center
+        self.least_variance = (_SATURATED * noise.scale) ** 2
 
     def tilt(self, multipliers: Array) -> TermMoments:
         tilted = self.noise.tilt(multipliers / self.weights)
@@ -87,12 +93,28 @@ class DualPoint:
         return float(total) if np.isfinite(total) else np.inf
 
     @cached_property
+    def shift(self) -> Array:
+        """E[φ] less its baseline."""
+        pairs = zip(self.dual.terms, self.terms, strict=True)
+        parts = [times_columns(term.design, moments.mean) for term, moments in pairs]
+        return reduce(np.add, parts) if parts else np.zeros(len(self.noise.eta))
+
+    @cached_property
     def gradient(self) -> Array:
         """What is left of each balance: y − E[φ] − E[ξ]."""
         gradient = self.dual.balances.target - self.noise.mean
-        for term, moments in zip(self.dual.terms, self.terms, strict=True):
-            gradient -= times_columns(term.design, moments.mean)
+        gradient -= self.shift
         return gradient
+
+    def with_noise(self, noise: Law) -> "DualPoint":
+        """Give the balances this noise from now on, and return the dual at the same λ."""
+        balances = self.dual.balances
+        balances.set_noise(noise)
+        point = DualPoint(
+            Dual(balances, self.dual.terms), self.terms, balances.tilt(self.noise.eta)
+        )
+        point.shift = self.shift
+        return point
 
     @cached_property
     def slack(self) -> Array:

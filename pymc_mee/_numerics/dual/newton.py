@@ -4,6 +4,8 @@ Each step is δ = −H⁻¹g, shortened or lengthened by a line search. Its size
 decrement gᵀH⁻¹g, twice the fall in D that it foresees (Boyd and Vandenberghe, Convex Optimization).
 Inside the reachable set the decrement falls quadratically. Towards a boundary the balances close
 too, but each step leaves 1/e of it, which tells the two apart.
+
+A likelihood's term is known by its expansion about a curve, which follows E[φ] between steps.
 """
 
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import numpy as np
 from pymc_mee._numerics.dual.dual import Dual, DualPoint, Move
 from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
+from pymc_mee._numerics.laws.expansion import advance, expanded_at, expansions
 
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
@@ -30,6 +33,9 @@ _SPENT = 1e-24  # a step would change nothing, unless the balances say otherwise
 # Shares of the last decrement, or of the first slope, that a step leaves; a boundary leaves 1/e
 _BRISK, _STALLED = 0.2, 0.7
 _LEVEL, _STILL_FALLING = 0.15, 0.3
+
+_HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
+_EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
 _MOST_STALLS = 30
 _SHEDDING = 0.8  # a row that keeps less of its sd over a step is still losing an outlier
@@ -61,8 +67,32 @@ def minimize(
     tick: Callable[[], None] = lambda: None,
 ) -> Descent:
     """Descend from `start`, calling `tick` before each step."""
-    point, previous, stalls = start, np.inf, 0
-    balanced = _BALANCED * np.clip(len(start.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING)
+    balances, point, steps = start.dual.balances, start, 0
+    is_final = not balances.has_likelihoods
+    while True:
+        descent = _descend(point, start, most_steps - steps, tick, is_final)
+        point, steps = descent.point, steps + descent.iterations
+        if is_final or descent.status is not Status.CONVERGED:
+            return descent._replace(iterations=steps)
+        curve, tilt = balances.baseline + point.shift, point.noise.eta / balances.weights
+        noise, error = advance(balances.noise, curve, balances.weights, tilt)
+        point, is_final = point.with_noise(noise), error < _EXPANDED
+        if is_final and point.imbalance.max() < _balanced(point):
+            return Descent(Status.CONVERGED, point, descent.direction, steps)
+        if steps >= most_steps:
+            return Descent(Status.STUCK, point, descent.direction, steps)
+
+
+def _balanced(point: DualPoint) -> float:
+    return float(_BALANCED * np.clip(len(point.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING))
+
+
+def _descend(
+    point: DualPoint, start: DualPoint, most_steps: int, tick: Callable[[], None], is_final: bool
+) -> Descent:
+    """Descend under fixed noise: to the end if it `is_final`, and otherwise most of the way."""
+    previous, stalls, balanced = np.inf, 0, _balanced(point)
+    enough = 0.0 if is_final else _HELD * min(point.imbalance.max(), 1)
     spread = np.zeros(1)  # at the last stall
     for iteration in range(1, most_steps + 1):
         tick()
@@ -78,7 +108,8 @@ def minimize(
             settling = brisk and near and abs(trial.slope) < _LEVEL
             stalls = stalls + 1 if near and step.decrement > _STALLED * previous else 0
             previous = step.decrement
-            if settling and point.imbalance.max() < balanced:
+            held = enough and abs(trial.slope) < _HELD and point.imbalance.max() < enough
+            if held or (settling and point.imbalance.max() < balanced):
                 status = Status.CONVERGED
             elif (not brisk or trial.slope < -_STILL_FALLING) and (
                 blocking := _separating(point, step.move, point.position)
@@ -109,11 +140,24 @@ def warm_start(dual: Dual, guess: Move) -> DualPoint:
     rows, sign = dual.balances.inequalities, dual.balances.sign
     multipliers[rows[sign * multipliers[rows] < 0]] = 0
     point = dual.at(Move(multipliers, guess.etas))
+    if dual.balances.has_likelihoods and point.value < np.inf:
+        point = _best_expanded(point)
+        dual = point.dual
     if point.value < np.inf:
         point = dual.moved(point.position, reconciling_step(point), 1.0)
     if not (point.value < np.inf and dual.is_lifted(point.position)):
         point = dual.at(dual.lift(multipliers))
     return point if point.value <= 0 else retreat(dual.at(dual.origin()), point)
+
+
+def _best_expanded(point: DualPoint) -> DualPoint:
+    """Expand the likelihoods about the point's own curve, if it then balances better."""
+    balances, before = point.dual.balances, point.imbalance.max()
+    noise, curve = balances.noise, balances.baseline + point.shift
+    moved = expanded_at(noise, curve)
+    if all(np.isfinite(law.loss.value).all() for _, law in expansions(moved)):
+        point = point.with_noise(moved)
+    return point if point.imbalance.max() <= before else point.with_noise(noise)
 
 
 def retreat(safe: DualPoint, overshot: DualPoint) -> DualPoint:

@@ -1,7 +1,7 @@
 """The solution of a problem: P*, Q* and the curvature of the dual there."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.laws.base import Tilted
+from pymc_mee._numerics.laws.expansion import expanded_at, expansions
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.ensemble import Ensemble
 from pymc_mee._utils.typing import Array, Matrix
@@ -62,13 +63,21 @@ class DualCurvature:
 
 @dataclass(frozen=True)
 class Solution:
-    """The densities of least divergence that meet a problem's balances."""
+    """The densities of least divergence that meet a problem's balances.
+
+    The likelihoods of `problem` are expanded about `fitted`.
+    """
 
     problem: Problem
     ensemble: Ensemble
     curvature: DualCurvature
     residual: float  # the largest error of a balance, in noise sds or, if exact, in `Dual.unit`
     iterations: int
+
+    def __post_init__(self) -> None:
+        if expansions(self.problem.noise):
+            noise = expanded_at(self.problem.noise, self.fitted)
+            object.__setattr__(self, "problem", replace(self.problem, noise=noise))
 
     @property
     def multipliers(self) -> Array:
@@ -127,8 +136,11 @@ class Solution:
 
     @cached_property
     def noise_divergence(self) -> Array:
-        """KL(Q* ‖ q₀) by row."""
-        return -self.noise_tilt * self._noise.mean - self._noise.log_mgf
+        """KL(Q* ‖ q₀) by row; for a likelihood, half the deviance."""
+        divergence = -self.noise_tilt * self._noise.mean - self._noise.log_mgf
+        for rows, law in expansions(self.problem.noise):
+            divergence[rows] = np.where(self.problem.weights[rows] > 0, law.loss.value, 0)
+        return divergence
 
     @cached_property
     def divergence(self) -> float:

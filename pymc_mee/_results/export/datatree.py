@@ -1,8 +1,9 @@
 """Draws of the ensemble or of the estimate, assembled as ArviZ expects them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 
 import numpy as np
@@ -28,7 +29,7 @@ def sample_tree(source: Source, draws: int, chains: int, rng: np.random.Generato
     estimation, description = source.estimation, source.estimation.description
     tensors = {**description.free, **description.deterministics}
     tilt = estimation.solution.noise_tilt if source.name == ENSEMBLE else 0.0
-    noise = source.noise(description.noise, tilt)
+    noise = source.noise(partial(description.noise, additive=True), tilt)
     posterior, predictive = draw_groups(source, description, tensors, noise, (chains, draws), rng)
     observed = {name: x.values.copy() for name, x in description.observations.items()}
     return assemble(
@@ -48,12 +49,25 @@ def draw_groups(
     noise: NoiseDraws,
     size: tuple[int, int],
     rng: np.random.Generator,
+    only_means: Container[str] = (),
 ) -> tuple[xr.Dataset, xr.Dataset]:
-    """Return draws of `tensors`, and of the observed variables with their `noise`."""
-    means = {name: x.curve for name, x in description.observations.items()}
+    """Return draws of `tensors`, and of the observed variables with their `noise`.
+
+    A likelihood gives its outcomes, unless it is named in `only_means`.
+    """
+    observations, likelihoods = description.observations, description.likelihoods
+    averaged = {name: description.variables[name] for name in likelihoods if name in only_means}
+    named, tensors = tensors, {**tensors, **averaged}
+    outcomes = {
+        name: source.outcomes(description, name) for name in likelihoods if name not in tensors
+    }
+    means = {name: x.curve for name, x in observations.items() if not x.likelihood}
     function = source.trace(description, [*tensors.values(), *means.values()])
     outputs = Layout(dict(zip([*tensors, *means], function.shapes, strict=True)), description.axes)
-    shapes = {**outputs.shapes, **description.rows.shapes}
+    shapes = {
+        **outputs.shapes,
+        **{k: x.values.shape for k, x in observations.items() if k not in averaged},
+    }
     count, width = math.prod(size), max(1, sum(map(math.prod, shapes.values())))
     if count * width > MAX_NUMBERS:
         raise ModelError(
@@ -68,7 +82,11 @@ def draw_groups(
         values = outputs.split(function(theta[chunk]))
         for name in tensors:
             arrays[name][chunk] = values[name]
-        for name, errors in description.rows.split(noise(theta[chunk], rng)).items():
+        for name, draw in outcomes.items():
+            arrays[name][chunk] = draw(theta[chunk], rng)
+        added = description.rows.split(noise(theta[chunk], rng)) if means else {}
+        for name in means:
+            errors = added[name]
             aligned = np.expand_dims(
                 values[name], tuple(range(1, 1 + errors.ndim - values[name].ndim))
             )
@@ -79,7 +97,7 @@ def draw_groups(
         by_chain = {name: x.reshape(*size, *x.shape[1:]) for name, x in typed.items()}
         return description.axes.dataset(by_chain, SAMPLE_DIMS)
 
-    return labelled(tensors), labelled({k: x.rv for k, x in description.observations.items()})
+    return labelled(named), labelled({k: x.rv for k, x in observations.items()} | averaged)
 
 
 def constant_data(description: Description, scales: Scales) -> xr.Dataset:

@@ -12,25 +12,27 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.type import DenseTensorType
 
+from pymc_mee._distributions.families import family_of
 from pymc_mee._distributions.max_ent import FittedMaxEnt, MaxEnt, MaxEntRV
 from pymc_mee._distributions.max_ent_noise import MaxEntNoise, MaxEntNoiseRV
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._graphs.ops.curve_graph import CurveGraph
 from pymc_mee._graphs.ops.density import FittedDensity
+from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._model.families import split_likelihood
 from pymc_mee._model.latents import Latent
 from pymc_mee._model.read import PRIOR_TILT
-from pymc_mee._results.export.conjugates import conjugate
 from pymc_mee._results.export.tilt import PriorTilt
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
-
-_ON_BOXES = (pm.Uniform, MaxEntRV, MaxEntNoiseRV)
 
 
 def tilted_model(estimation: Estimation) -> pm.Model:
     """Return a new model whose logp is log P* + log Q*."""
     description = estimation.description
+    description.require_additive(
+        "Fit.model", "Build on the fit with `as_prior`, or draw with `sample`."
+    )
     named = {**description.free, **description.deterministics}
     with pm.Model(model=None) as model:
         builder = _ModelBuilder(
@@ -60,6 +62,20 @@ def add_prior(estimation: Estimation) -> dict[str, Variable]:
     builder.add_deterministics(free)
     builder.mark_parts(free)
     return {name: builder.added[name] for name in free}
+
+
+def _is_on_box(rv: Variable) -> bool:
+    return family_of(rv).is_box or isinstance(rv.owner.op, MaxEntRV)
+
+
+@np.errstate(divide="ignore")
+def _conjugate(rv: Variable, eta: Array) -> Variable | None:
+    """Return the law of `rv`, whose parameters are constants, times exp(−η·s), if PyMC has it."""
+    if (conjugate := family_of(rv).conjugate) is None:
+        return None
+    tilted, arguments = conjugate
+    parameters = evaluate(rv.owner.op.dist_params(rv.owner))
+    return tilted.dist(**arguments(eta, *parameters), shape=eta.shape)
 
 
 class _ModelBuilder:
@@ -109,7 +125,7 @@ class _ModelBuilder:
         With `conjugates`, a latent whose tilt is a PyMC distribution is added as that.
         """
         latents = self.description.latents
-        on_boxes = [name for name, x in latents.items() if isinstance(x.rv.owner.op, _ON_BOXES)]
+        on_boxes = [name for name, x in latents.items() if _is_on_box(x.rv)]
         if boxed := self.tilt.separable(on_boxes):
             self._add_max_ent(boxed)
         slopes, curved = map(
@@ -118,7 +134,7 @@ class _ModelBuilder:
         kept = {}
         for name in (name for name in latents if name not in boxed):
             rv = self.tilt.fresh(latents[name].rv)
-            tilted = conjugate(rv, slopes[name]) if conjugates and not curved[name].any() else None
+            tilted = _conjugate(rv, slopes[name]) if conjugates and not curved[name].any() else None
             if tilted is None:
                 kept[name] = rv
             self._add_latent(name, rv if tilted is None else tilted)

@@ -92,14 +92,8 @@ class Refitter:
 
     def _from_scratch(self, rows: Array) -> Estimation:
         full, description = self.estimation, self.estimation.description
-        observed = description.observed.copy()
-        observed[rows] = np.nan
-        observations = {
-            name: replace(description.observations[name], values=values)
-            for name, values in description.rows.split(observed).items()
-        }
         return solve_model(
-            replace(description, observations=observations),
+            description.without(rows),
             weight=full.weight.rule or full.weight,
             tol=full.tol,
             seed=full.seed,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_mee._model.layout import Layout
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.prediction.folds import (
     DEFAULT_FOLDS,
@@ -33,7 +34,8 @@ class CrossValidation:
     residuals : xarray.Dataset
         Each observation minus `predicted`. NaN for missing observations and for restrictions.
     predicted : xarray.Dataset
-        E[φ], or the estimate's curve, at each observation, from the fit without its fold.
+        E[φ], or the estimate's curve, at each observation, from the fit without its fold. Under a
+        link it is the mean outcome there; for a Categorical, the probability of each class.
     folds : xarray.Dataset
         The number of each observation's fold, or −1 where it was never held out.
     n_folds : int
@@ -55,7 +57,7 @@ class CrossValidation:
         return (self.residuals[held_out] ** 2).mean() ** 0.5
 
     def __repr__(self) -> str:
-        counts = {name: int(x.count()) for name, x in self.residuals.items()}
+        counts = {name: int((x >= 0).sum()) for name, x in self.folds.items()}
         kind = "Leave-one-out" if sum(counts.values()) == self.n_folds else f"{self.n_folds}-fold"
         lines = [f"{kind} cross-validation"]
         for name, rmse in self.rmse.items():
@@ -78,20 +80,26 @@ def cross_validate(
 ) -> CrossValidation:
     """Predict each measured row from the fit without its fold."""
     estimation = source.estimation
-    layout, measured = estimation.description.rows, measured_rows(estimation)
-    refitter = Refitter(source, refit_scales)
-    blocks = refitter.omission.block_of_row
+    description = estimation.description
+    layout, refitter = description.units, Refitter(source, refit_scales)
+    first = np.searchsorted(description.unit_of_row, np.arange(layout.size))
+    measured, blocks = measured_rows(estimation)[first], refitter.omission.block_of_row[first]
     if folds is None:
         folds = layout.size + 1 if _is_affordable(refitter, blocks[measured]) else DEFAULT_FOLDS
     held_out = assign_folds(folds, layout, measured, blocks, rng)
 
-    predicted, numbers = np.full(layout.size, np.nan), np.full(layout.size, -1)
+    # The mean of a choice among classes has an entry for each class.
+    shapes = {name: x.comparable.shape for name, x in description.observations.items()}
+    means, numbers = Layout(shapes, description.axes), np.full(layout.size, -1)
+    flat = np.full(means.size, np.nan)
     results = map_with_progress(partial(_predict, refitter), held_out, progressbar, executor)
-    for number, (rows, values) in enumerate(zip(held_out, results, strict=True)):
-        predicted[rows], numbers[rows] = values, number
+    for number, (units, (places, values)) in enumerate(zip(held_out, results, strict=True)):
+        flat[places], numbers[units] = values, number
+    predicted = means.split(flat)
+    residuals = {k: x.comparable - predicted[k] for k, x in description.observations.items()}
     return CrossValidation(
-        residuals=layout.dataset(estimation.description.observed - predicted),
-        predicted=layout.dataset(predicted),
+        residuals=description.axes.dataset(residuals),
+        predicted=description.axes.dataset(predicted),
         folds=layout.dataset(numbers),
         n_folds=len(held_out),
         held_fixed=xr.Dataset() if refitter.refit_scales else scales_dataset(estimation),
@@ -107,5 +115,15 @@ def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
     return bool(np.bincount(blocks).max() <= (_SMALL_LINEAR if small else _OTHER))
 
 
-def _predict(refitter: Refitter, rows: Array) -> Array:
-    return refitter.without(rows).curve[rows]
+def _predict(refitter: Refitter, units: Array) -> tuple[Array, Array]:
+    """Return the places of some units among all the flat means, and their held-out values."""
+    description = refitter.estimation.description
+    rows = description.rows_of(units)
+    source = refitter.without(rows)
+    if not description.likelihoods:
+        return rows, source.curve[rows]
+    means = description.means(source.curve, source.estimation.scales)
+    held = description.units.split(np.isin(np.arange(description.units.size), units))
+    flags = [np.repeat(held[name], x.size // held[name].size) for name, x in means.items()]
+    places = np.flatnonzero(np.concatenate(flags))
+    return places, np.concatenate([x.ravel() for x in means.values()])[places]

@@ -1,5 +1,6 @@
 """Predictions at new data."""
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -40,6 +41,8 @@ def predict(
     wanted = select_names(var_names, [*fitted.observations, *fitted.deterministics])
     noise = _by_variable(noise, fitted)
     new = on_new_data(estimation, wanted, data, coords)
+    for name in new.likelihoods:
+        _check_outcomes(name, noise[name], new, scales)
 
     deterministics = {name: x for name, x in new.deterministics.items() if name in wanted}
     if var_names is None and data:
@@ -55,7 +58,10 @@ def predict(
         )
 
     tensors = {**new.free, **deterministics}
-    variables, observed = draw_groups(source, new, tensors, source.noise(noise_at), size, rng)
+    only_means = [name for name in new.likelihoods if not noise[name]]
+    variables, observed = draw_groups(
+        source, new, tensors, source.noise(noise_at), size, rng, only_means
+    )
     return assemble(
         source.name,
         posterior=variables[list(new.free)],
@@ -88,8 +94,26 @@ def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
     return dict.fromkeys(names, True) | dict(noise)
 
 
+def _check_outcomes(name: str, noise: Any, new: Description, scales: Scales) -> None:
+    if not isinstance(noise, bool | np.bool_):
+        raise ModelError(
+            f"'{name}' is drawn from its likelihood, and takes no other noise. Give it noise=True "
+            "for outcomes, or noise=False for their means."
+        )
+    try:
+        if noise:
+            new.noise_of(name, scales)
+    except ModelError as error:
+        raise ModelError(
+            f"The likelihood of '{name}' does not carry over to the new rows. Hold its trials or "
+            f"limits in pm.Data and give their new values, or pass noise=False. ({error})"
+        ) from None
+
+
 def _noise_law(name: str, noise: Any, new: Description, fitted: Description, scales: Scales) -> Law:
-    shape, size = new.rows.shapes[name], new.observations[name].values.size
+    shape, size = new.rows.shapes[name], math.prod(new.rows.shapes[name])
+    if name in new.likelihoods:
+        return Exact(np.zeros(size))
     if not isinstance(noise, bool | np.bool_):
         align = partial(new.axes.align, name=name, shape=shape, what="The noise bounds")
         noise = align_noise(noise, align, "The noise")

@@ -29,6 +29,7 @@ def growing_fits(
     progressbar: bool,
 ) -> xr.Dataset:
     """Refit on nested subsets of the noisy rows: the first ones, or random ones given `rng`."""
+    estimation.description.require_additive("asymptotics", "Fit each size as its own model.")
     problem = estimation.solution.problem
     rows = np.flatnonzero(problem.noisy)
     if not rows.size:  # then the exact balances are the data

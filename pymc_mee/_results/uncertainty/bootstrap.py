@@ -10,6 +10,11 @@ import xarray as xr
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.layout import Layout
+from pymc_mee._numerics.laws.expansion import (
+    Expansion,
+    expansions,
+    with_expansions,
+)
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import PointEstimate
@@ -135,7 +140,9 @@ class _Resampler:
                 self.clusters[problem.noisy]
             ]
         for rows in self.strata if self.clusters is None else ():
-            weights[rows] *= _counts(len(rows), rng)
+            unit = self.estimation.description.unit_of_row[rows]
+            units, unit = np.unique(unit, return_inverse=True)
+            weights[rows] *= _counts(len(units), rng)[unit]
         return replace(problem, weights=weights)
 
     def _of_residuals(self, rng: np.random.Generator) -> Problem:
@@ -143,7 +150,8 @@ class _Resampler:
         observed, noise = problem.observed.copy(), problem.noise
         if self.clusters is not None:  # the wild cluster bootstrap: one sign for each group
             signs = rng.choice([-1.0, 1.0], self.clusters.max() + 1)[self.clusters]
-        for rows in self.strata:
+        parts, is_additive = expansions(noise), self.estimation.description.is_additive
+        for rows in (rows for rows in self.strata if is_additive[rows[0]]):
             standard = (self.solution.noise_mean - noise.center)[rows] / noise.scale[rows]
             if self.clusters is None:
                 drawn = rng.choice(standard - standard.mean(), len(rows))
@@ -152,7 +160,10 @@ class _Resampler:
             observed[rows] = (fitted + noise.center)[rows] + noise.scale[rows] * drawn
         if (coupled := noise.grouped).size:
             observed[coupled] = (fitted + noise.draw(np.zeros(noise.size), rng))[coupled]
-        return replace(problem, observed=observed)
+        with np.errstate(all="ignore"):  # an outcome is drawn from its fitted law
+            outcomes = [x.outcome.observing(x.outcome.draw(x.point, rng)) for _, x in parts]
+        noise = with_expansions(noise, list(map(Expansion, outcomes))) if parts else noise
+        return replace(problem, observed=observed, noise=noise)
 
 
 def _counts(size: int, rng: np.random.Generator) -> Array:
@@ -177,6 +188,9 @@ def bootstrap(
     if sandwich.effects:
         # Resampled rows keep the same groups, and so miss the error of having drawn these ones.
         theta += sandwich.errors_from_effects(resamples, rng).T
+    if (pulls := uncertainty.from_scales).size:  # and they keep the same cutpoints
+        theta += rng.standard_normal((resamples, pulls.shape[1])) @ pulls.T
+    if sandwich.effects or pulls.size:
         theta = np.clip(theta, uncertainty.bounds.lower, uncertainty.bounds.upper)
     values, stderr = np.full((resamples, layout.size), np.nan), np.full(layout.size, np.nan)
     if solved.any():
@@ -222,4 +236,8 @@ def _resampler(uncertainty: Uncertainty, method: str) -> _Resampler:
     spans = estimation.description.rows.slices.values()
     strata = [span.start + np.flatnonzero(noisy[span]) for span in spans if noisy[span].any()]
     clusters = uncertainty.sandwich.clusters
+    if clusters is not None and method == "residuals":
+        estimation.description.require_additive(
+            "Resampling residuals by group", 'Use method="rows".'
+        )
     return _Resampler(estimation, uncertainty.estimate, strata, clusters, method)

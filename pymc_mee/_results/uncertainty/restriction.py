@@ -69,8 +69,11 @@ def entropy_ratio_test(uncertainty: Uncertainty, restriction: Restriction) -> En
             'as in {"slope": 0} or lambda v: v["a"] - 2 * v["b"].'
         )
     noise, prior, dof, _ = sandwich.spread(slopes)
-    measured, is_linear = np.vstack([noise, prior]), function.is_affine
-    is_linear &= not uncertainty.estimate.searched
+    measured = np.vstack([noise, prior, (slopes @ uncertainty.from_scales).T])
+    # The ratio holds the scales fixed, which it must not where they pull θ.
+    is_linear = function.is_affine and not (
+        uncertainty.estimate.searched or uncertainty.from_scales.size
+    )
     # Whiten by the nominal covariance; restrictions that repeat others, or the model's, drop out.
     unit = np.linalg.norm(slopes @ uncertainty.linear.root, axis=1) + 1e-300
     _, sizes, axes = np.linalg.svd(sandwich.nominal(slopes) / unit, full_matrices=False)

@@ -14,6 +14,10 @@ from scipy import sparse, special
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.row_labels import read_row_labels
+from pymc_mee._numerics.laws.expansion import (
+    expansions,
+)
+from pymc_mee._numerics.laws.outcomes import Censored
 from pymc_mee._results.goodness import standardized
 from pymc_mee._results.uncertainty.linearization import Linearization, Response
 from pymc_mee._utils.errors import ModelError
@@ -28,6 +32,7 @@ _PROBES, _DOF_SAMPLE = 400, 32  # such draws give each error to 4%; the dof are 
 _ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
 _MOST_INFLATION = 1 / 0.6  # of the unbiased variance by HC3, reached at a leverage of 0.4
 _RESTORED = 0.75  # between HC2 and HC3; it brings rms stderr / rms error nearest to 1 on curves
+_RARE = 1.0  # the variance of a log rate or of log odds that rests on one expected event
 _FEWEST_DOF = 5  # with fewer residuals, the stated noise is the better guess
 _REFUTED = 0.01  # unless they are this unlikely under it
 # Satterthwaite's count is raised by this, as HC3 errs on the wide side. It gives 93 to 95%
@@ -55,8 +60,9 @@ class Compressed(NamedTuple):
 
 def read_clusters(estimation: Estimation, cluster: Any) -> Array:
     """Return a code for the group of each measured row, and 0 for the other rows."""
-    layout, noisy = estimation.description.rows, estimation.solution.problem.noisy
-    codes = read_row_labels(cluster, layout, "cluster")
+    description, noisy = estimation.description, estimation.solution.problem.noisy
+    layout = description.rows
+    codes = read_row_labels(cluster, description.units, "cluster")[description.unit_of_row]
     if (unlabelled := noisy & (codes < 0)).any():
         raise ModelError(
             f"`cluster` has no label for {layout.label(int(unlabelled.argmax()))}. Label every "
@@ -97,7 +103,16 @@ class Sandwich:
     @cached_property
     def _measured(self) -> Array:
         """The rows whose noise is read from their residual."""
-        return self._independent & (self.linear.leverage < _ABSORBED) & ~self._too_few
+        measured = self._independent & (self.linear.leverage < _ABSORBED) & ~self._too_few
+        solution = self.linear.solution
+        for rows, law in expansions(solution.problem.noise):
+            if law.outcome.is_discrete or isinstance(law.outcome, Censored):
+                # A rare event that did not happen leaves a residual that belies its variance.
+                sway = self.linear.leverage[rows] * solution.noise_variance[rows]
+                measured[rows] &= sway < _RARE * law.outcome.unit(law.point) ** 2
+            # The rows of one choice have correlated residuals, which only a cluster can hold.
+            measured[rows] &= law.outcome.width == 1 or self.clusters is not None
+        return measured
 
     @cached_property
     def _too_few(self) -> Array:
@@ -112,6 +127,11 @@ class Sandwich:
             pools[block.rows] += number * len(layout.shapes)
         rows = self._independent
         residuals = (self._pulls + linear.gap)[rows] / problem.noise.scale[rows]
+        if self._estimation.description.likelihoods:
+            is_additive = self._estimation.description.is_additive
+            residuals = np.where(
+                is_additive[rows], residuals, standardized(problem, linear.values)[rows]
+            )
         dof = np.bincount(pools[rows], 1 - linear.leverage[rows], pools.max() + 1)
         squares = np.bincount(pools[rows], residuals**2, len(dof))
         enough = np.round(dof, 1) >= _FEWEST_DOF

@@ -15,7 +15,7 @@ from pymc_mee._results.goodness import misfits
 from pymc_mee._results.uncertainty.bounds import Bounds, fixed_totals, room_in_totals
 from pymc_mee._results.uncertainty.draws import ErrorDraws
 from pymc_mee._results.uncertainty.linearization import Linearization
-from pymc_mee._results.uncertainty.prior_root import is_discrete
+from pymc_mee._results.uncertainty.prior_root import is_discrete, symmetric_root
 from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
 from pymc_mee._results.uncertainty.scales import ScaleUncertainty
 from pymc_mee._results.variables import FreeVariables
@@ -100,7 +100,22 @@ class Uncertainty:
 
     @cached_property
     def scales(self) -> ScaleUncertainty | None:
-        return ScaleUncertainty(self.estimation) if self.estimation.description.scales else None
+        return (
+            ScaleUncertainty(self.estimation, self.linear)
+            if self.estimation.description.scales
+            else None
+        )
+
+    @cached_property
+    def from_scales(self) -> Array:
+        """A root of the covariance that θ owes to the likelihoods' scales, ``(len(θ), any)``."""
+        if (
+            not self.estimation.description.likelihoods
+            or not self.scales
+            or self.scales.pull is None
+        ):
+            return np.zeros((len(self.estimate.theta), 0))
+        return self.scales.pull @ symmetric_root(self.scales.covariance)
 
     def _variances(self, layout: Layout, slopes: Matrix) -> tuple[Array, Array]:
         """Return `Sandwich.variances`, and which entries lie in variables too large for them."""

@@ -1,0 +1,147 @@
+"""The likelihoods that are no mean plus noise, read from the parameters of their Ops.
+
+With `for_tails`, a reader chooses a predictor in which `Outcome.at_least` holds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_mee._distributions.parameters import COUNT, INCREASING, NUMBER, POSITIVE, Rule, flatten
+from pymc_mee._graphs.inverse_links import binary_link, class_logits, monomial, ordered_link
+from pymc_mee._graphs.traversal import random_sources
+from pymc_mee._numerics.laws import outcomes
+from pymc_mee._numerics.laws.classes import Choices, Ranks
+from pymc_mee._numerics.laws.links import Logit
+from pymc_mee._numerics.laws.outcomes import Outcome
+from pymc_mee._utils.axes import Shape
+from pymc_mee._utils.typing import Array
+
+_SAME_LIMIT = 2e-7  # the relative rounding of single precision
+
+
+class Parameter(NamedTuple):
+    """A tensor that is known once the scales are, with `core` axes for each observation."""
+
+    name: str
+    tensor: Variable
+    rule: Rule
+    core: int = 0
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """The law of an observed variable, given φ = `curve`."""
+
+    curve: Variable
+    mean: Variable
+    build: Callable[..., Outcome]  # from the flat observations and parameters
+    parameters: Sequence[Parameter] = field(default_factory=tuple)
+    n_classes: int = 0  # of an outcome whose curve has a last axis of pairs of classes
+    counts_classes: bool = False  # whether its observations have a last axis of classes
+
+    def unit_shape(self, values: Shape) -> Shape:
+        """Return the shape of the independent observations, given that of their values."""
+        return values[:-1] if self.counts_classes else values
+
+    @property
+    def pair_shape(self) -> Shape:
+        """The axes that the curve has for each observation."""
+        return (math.comb(self.n_classes, 2),) if self.n_classes else ()
+
+    def comparable(self, values: Array) -> Array:
+        """Return observations in the form of `mean`: a class becomes its indicators."""
+        if not self.n_classes or self.counts_classes:
+            return values
+        return (values[..., None] == np.arange(self.n_classes)) + 0 * values[..., None]
+
+    def outcome(self, values: Array, parameters: Sequence[Array], subject: str) -> Outcome:
+        """Return the flat law."""
+        shape = self.unit_shape(values.shape)
+        pairs = zip(parameters, self.parameters, strict=True)
+        flat = [flatten(x, shape, subject, own.core) for x, own in pairs]
+        return self.build(
+            flatten(self.comparable(values), shape, subject, bool(self.n_classes)), *flat
+        )
+
+
+def poisson(mu: Variable, for_tails: bool = False) -> Likelihood:
+    mean = monomial(mu)
+    if mean.is_exponential or for_tails:
+        return Likelihood(mean.log(), mu, outcomes.Counts)
+    return Likelihood(mu, mu, outcomes.LinklessCounts)
+
+
+def negative_binomial(n: Variable, p: Variable, for_tails: bool = False) -> Likelihood:
+    link, argument = binary_link(p) or (None, p)
+    mean = monomial(n * (pt.exp(-argument) if link == Logit() else (1 - p) / p))
+    alpha = Parameter("alpha", n, POSITIVE)
+    return Likelihood(mean.log(), mean.value(), outcomes.DispersedCounts, [alpha])
+
+
+def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
+    link, curve = binary_link(p) or (None, p)
+    if for_tails and link != Logit():
+        link, curve = Logit(), pt.log(p) - pt.log1p(-p)
+    trials = Parameter("n", pt.as_tensor(n), COUNT)
+    return Likelihood(curve, n * p, partial(outcomes.Trials, link=link), [trials])
+
+
+def gamma(alpha: Any, scale: Variable, for_tails: bool = False) -> Likelihood:
+    alpha = monomial(pt.as_tensor(alpha)).without_signs().value()
+    mean, shape = monomial(alpha * scale), [Parameter("alpha", alpha, POSITIVE)]
+    powers = [power for x, power in mean.factors.items() if random_sources([x])]
+    if powers == [-1] and not random_sources(mean.exponents) and not for_tails:
+        rate = monomial(1 / (alpha * scale)).value()
+        return Likelihood(rate, mean.value(), outcomes.AmountsByRate, shape)
+    return Likelihood(mean.log(), mean.value(), outcomes.Amounts, shape)
+
+
+def normal(mu: Variable, sigma: Variable, for_tails: bool = False) -> Likelihood:
+    spread = Parameter("sigma", sigma, POSITIVE)
+    return Likelihood(mu, mu, partial(outcomes.Readings, is_log=False), [spread])
+
+
+def log_normal(mu: Variable, sigma: Variable, for_tails: bool = False) -> Likelihood:
+    spread = Parameter("sigma", sigma, POSITIVE)
+    return Likelihood(
+        mu, pt.exp(mu + sigma**2 / 2), partial(outcomes.Readings, is_log=True), [spread]
+    )
+
+
+def censored(whole: Likelihood, lower: Variable, upper: Variable) -> Likelihood:
+    limits = [Parameter("lower", lower, NUMBER), Parameter("upper", upper, NUMBER)]
+    build = partial(_censored, whole.build)
+    return Likelihood(whole.curve, whole.mean, build, [*limits, *whole.parameters])
+
+
+def _censored(
+    whole: Callable[..., Outcome], y: Array, lower: Array, upper: Array, *rest: Array
+) -> Outcome:
+    # A limit that was written in single precision, or read back from text, is still the limit.
+    for limit in (lower, upper):
+        y = np.where(np.isclose(y, limit, _SAME_LIMIT, 0), limit, y)
+    return outcomes.Censored(y, whole(y, *rest), lower, upper)
+
+
+def classes(n: Variable | None, p: Variable, n_classes: int) -> Likelihood:
+    """Read a Multinomial or, without `n`, a Categorical."""
+    if n is None and (ordered := ordered_link(p)):
+        link, curve, cutpoints = ordered
+        cuts = Parameter("cutpoints", cutpoints, INCREASING, core=1)
+        return Likelihood(curve, p @ np.arange(n_classes), partial(Ranks, link=link), [cuts])
+    logits, (first, second) = class_logits(p), np.triu_indices(n_classes, 1)
+    return Likelihood(
+        logits[..., first] - logits[..., second],
+        p if n is None else n[..., None] * p,
+        partial(Choices, n_classes=n_classes),
+        [Parameter("n", pt.constant(1) if n is None else n, COUNT)],
+        n_classes,
+        counts_classes=n is not None,
+    )

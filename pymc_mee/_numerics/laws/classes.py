@@ -1,0 +1,115 @@
+"""Outcomes that are one of several classes, with an order or without."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from pymc_mee._numerics.laws.links import Link, Loss
+from pymc_mee._numerics.laws.outcomes import Outcome, is_count
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
+
+
+@dataclass(frozen=True)
+class Ranks(Outcome):
+    """The number of `cutpoints`, on their last axis, that lie below m plus an error of `link`."""
+
+    cutpoints: Array
+    link: Link
+
+    @cached_property
+    def _ends(self) -> tuple[Array, Array]:
+        edges = np.pad(self.cutpoints, [(0, 0), (1, 1)], constant_values=(-np.inf, np.inf))
+        rows, rank = np.arange(len(self.y)), np.nan_to_num(self.y).astype(int)
+        return edges[rows, rank] + 0 * self.y, edges[rows, rank + 1] + 0 * self.y
+
+    def loss(self, m: Array) -> Loss:
+        value, slope, curvature = self.link.interval(*(end - m for end in self._ends))
+        return Loss(value, -slope, curvature)
+
+    def log_peak(self) -> Array:
+        return np.zeros(len(self.y))
+
+    def start(self) -> Array:
+        return np.clip(self._ends, self.cutpoints[:, 0] - 1, self.cutpoints[:, -1] + 1).mean(axis=0)
+
+    def mean(self, m: Array) -> Array:
+        return np.exp(self.link.log_sf(self.cutpoints - m[..., None])).sum(axis=-1)
+
+    def draw(self, m: Array, rng: np.random.Generator) -> Array:
+        latent = m + self.link.quantile(rng.random(m.shape))
+        return np.where(np.isnan(m), np.nan, (self.cutpoints < latent[..., None]).sum(axis=-1))
+
+    def is_possible(self) -> Array:
+        return is_count(self.y) & (self.y <= self.cutpoints.shape[-1])
+
+    @property
+    def shows_dispersion(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Choices(Outcome):
+    """Multinomial counts `y`, with the classes on the last axis, out of `n`.
+
+    m holds the log odds of every pair of classes j < k, flat. In those the Hessian is diagonal:
+    diag(p) − p pᵀ = Σ pⱼ pₖ (eⱼ − eₖ)(eⱼ − eₖ)ᵀ. The pairs of one observation share its loss.
+    """
+
+    n: Array
+    n_classes: int
+
+    @property
+    def width(self) -> int:
+        return self.n_classes * (self.n_classes - 1) // 2
+
+    def _log_shares(self, m: Array) -> Array:
+        against_first = m.reshape(*m.shape[:-1], -1, self.width)[..., : self.n_classes - 1]
+        logits = np.concatenate([np.zeros_like(against_first[..., :1]), -against_first], axis=-1)
+        return special.log_softmax(logits, axis=-1)
+
+    @cached_property
+    def _saturated(self) -> Array:
+        return special.xlogy(self.y, self.y / np.maximum(self.n, 1)[:, None]).sum(axis=-1)
+
+    def loss(self, m: Array) -> Loss:
+        y, (j, k) = self.y, np.triu_indices(self.n_classes, 1)
+        p = np.exp(log_p := self._log_shares(m))
+        value = (self._saturated - np.sum(y * log_p, axis=-1)) / self.width
+        slope = p[:, j] * y[:, k] - p[:, k] * y[:, j]
+        curvature = self.n[:, None] * p[:, j] * p[:, k]
+        return Loss(np.repeat(value, self.width), slope.ravel(), curvature.ravel())
+
+    def log_peak(self) -> Array:
+        ways = special.gammaln(self.n + 1) - special.gammaln(self.y + 1).sum(axis=-1)
+        return np.repeat((ways + self._saturated) / self.width, self.width)
+
+    def start(self) -> Array:
+        logits, (j, k) = np.log(self.y + 0.5), np.triu_indices(self.n_classes, 1)
+        return (logits[:, j] - logits[:, k]).ravel()
+
+    def mean(self, m: Array) -> Array:
+        return self.n[..., None] * np.exp(self._log_shares(m))
+
+    def draw(self, m: Array, rng: np.random.Generator) -> Array:
+        p, n = np.exp(self._log_shares(m)), np.nan_to_num(self.n).astype(int)
+        return np.where(np.isnan(p), np.nan, rng.multinomial(n, np.nan_to_num(p)))
+
+    def is_possible(self) -> Array:
+        return is_count(self.y).all(axis=-1) & (self.y.sum(axis=-1) == self.n)
+
+    @property
+    def shows_dispersion(self) -> bool:
+        return bool(np.any(self.n > 1))
+
+    def take(self, index: Array) -> Self:
+        first = index[:: self.width]
+        if not np.array_equal(index, (first[:, None] + np.arange(self.width)).ravel()):
+            raise ModelError(
+                "In a nonlinear model of choices, the log odds of at most one class may be free of "
+                "parameters. Give the other classes a parameter, or merge them."
+            )
+        return super().take(first // self.width)

@@ -1,0 +1,113 @@
+"""A likelihood's term of the dual.
+
+The estimate minimises KL(P) + Σ ℓ(E[φ]), so in the dual the convex conjugate ℓ* takes the place of
+the noise's log normaliser, and λ = ℓ′. To second order about a point m, ℓ* is the log normaliser of
+Normal noise: of variance 1 / ℓ″, around the working response z = m − ℓ′ / ℓ″. Newton's method needs
+no more than that, and moves m as it goes. So do the errors, with m at the solution.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pymc_mee._numerics.laws.base import Law
+from pymc_mee._numerics.laws.composite import Product
+from pymc_mee._numerics.laws.continuous import Normal
+from pymc_mee._numerics.laws.family import quietly
+from pymc_mee._numerics.laws.links import Loss
+from pymc_mee._numerics.laws.outcomes import Outcome
+from pymc_mee._utils.indexing import as_slice, is_everything
+from pymc_mee._utils.typing import Array
+
+# Floors under ℓ″, in the outcome's units. They shorten steps, and do not move the solution.
+_LONGEST_RESIDUAL = 1e6  # which leaves m ten digits
+_FLATTEST = 1e-20
+_SUFFICIENT = 0.9  # the share of a step's gain that may be lost; a quadratic loses half
+_SLIGHT = 1e-4  # an error, in sds, at which a step is safe though rounding hides its gain
+_MOST_HALVINGS = 60
+
+
+class Expansion(Normal):
+    """ℓ* about `point`, as noise on the balance E[φ] + ξ = 0. `tilt` is the present λ, if any.
+
+    Its `scale` is from the expected information: the unit in which curves are near in KL.
+    """
+
+    @quietly
+    def __init__(self, outcome: Outcome, point: Array | None = None, tilt: Any = 0.0) -> None:
+        self.outcome, self.point = outcome, outcome.start() if point is None else point
+        value, slope, curvature = outcome.loss(self.point)
+        unit = outcome.unit(self.point)
+        steepest = np.maximum(np.abs(slope), np.abs(tilt))
+        floor = np.maximum(steepest / (_LONGEST_RESIDUAL * unit), _FLATTEST / unit**2)
+        self.loss = Loss(value, slope, np.maximum(curvature, floor))
+        variance = 1 / self.loss.curvature
+        center = slope * variance - self.point
+        if not np.isfinite(center.sum()):  # as on missing rows
+            center, variance = np.where(np.isfinite(center), [center, variance], [[0.0], [1.0]])
+        self.sd = np.sqrt(variance)
+        super().__init__(center, self.sd)
+        if (information := outcome.information(self.point)) is not None:
+            self.scale = np.where((information > 0) & (value < np.inf), information**-0.5, self.sd)
+
+    def take(self, index: Array) -> Law:
+        index = np.asarray(index, dtype=np.intp)
+        if is_everything(index, self.size):
+            return self
+        return Expansion(self.outcome.take(index), self.point[index])
+
+
+def expansions(noise: Law) -> list[tuple[Array | slice, Expansion]]:
+    """Return the likelihoods among the noise, each with its rows."""
+    if isinstance(noise, Product):
+        return [(as_slice(rows), law) for rows, law in noise.parts if isinstance(law, Expansion)]
+    return [(slice(None), noise)] if isinstance(noise, Expansion) else []
+
+
+def with_expansions(noise: Law, new: Sequence[Expansion]) -> Law:
+    """Return the noise with `new` in place of its `expansions`."""
+    if not isinstance(noise, Product):
+        return new[0] if new else noise
+    fresh = iter(new)
+    return Product([(at, next(fresh) if isinstance(x, Expansion) else x) for at, x in noise.parts])
+
+
+def expanded_at(noise: Law, curve: Array) -> Law:
+    """Return the noise with its likelihoods expanded about a curve."""
+    parts = expansions(noise)
+    new = [Expansion(law.outcome, curve[rows]) for rows, law in parts]
+    return with_expansions(noise, new) if parts else noise
+
+
+@quietly
+def advance(
+    noise: Law, curve: Array, weights: Array, tilt: Array | None = None
+) -> tuple[Law, float]:
+    """Move the expansions towards the `curve` that is best under them, as far as surely helps.
+
+    The rest of the objective is convex, so a share t of the step Δ lowers the whole by at least
+    t Δᵀℓ″Δ less the excess of ℓ over its tangent (the proximal Newton method of Lee, Sun and
+    Saunders, 2014). Also returns the largest error of the old expansions at `curve`, in their sds.
+    """
+    parts = expansions(noise)
+    steps = [curve[rows] - law.point for rows, law in parts]
+    pairs = list(zip(parts, steps, strict=True))
+    changes = [law.loss.curvature * step for (_, law), step in pairs]
+    gain = sum(
+        (weights[rows] * step) @ x for ((rows, _), step), x in zip(pairs, changes, strict=True)
+    )
+    for share in 0.5 ** np.arange(_MOST_HALVINGS):
+        new, excess, error = [], 0.0, 0.0
+        for ((rows, law), step), change in zip(pairs, changes, strict=True):
+            there = Expansion(
+                law.outcome, law.point + share * step, 0 if tilt is None else tilt[rows]
+            )
+            rise = there.loss.value - law.loss.value - share * law.loss.slope * step
+            excess += weights[rows] @ rise
+            missed = (there.loss.slope - law.loss.slope - change) * there.sd
+            error = max(error, np.abs(missed).max())
+            new.append(there)
+        if excess <= _SUFFICIENT * share * gain or (error < _SLIGHT and np.isfinite(excess)):
+            return with_expansions(noise, new), error if share == 1 else np.inf
+    return noise, np.inf
