@@ -1,7 +1,7 @@
 """Where each observation is drawn: in which panel, and at which place along its x axis."""
 
 import math
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from pymc_mee._plots.panels import Ticks
 from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, narrow
 from pymc_mee._results.export.datatree import constant_data
 from pymc_mee._results.fit import Fit
-from pymc_mee._results.goodness import misfits, standardized
+from pymc_mee._results.goodness import Misfit, misfits, standardized
 from pymc_mee._utils.arguments import ESTIMATE
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.labels import align, counts_rows
@@ -96,10 +96,11 @@ class Outputs:
         )
         if not own.size or (chi2 := own.mean()) < min(whole.mean(), _PLAIN_MISFIT):
             return ""
-        return f"no single curve fits, χ²/r = {chi2:,.{0 if chi2 >= 100 else 1}f}"
+        verdict = self._misfits[name].note.partition(":")[0]
+        return f"{verdict}, χ²/r = {chi2:,.{0 if chi2 >= 100 else 1}f}"
 
     @cached_property
-    def _misfits(self) -> Container[str]:
+    def _misfits(self) -> dict[str, Misfit]:
         return misfits(self._fit._estimation, self._fit._uncertainty.linear)
 
     @cached_property

@@ -93,7 +93,7 @@ def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
             )
         elif _cost_of_priors(estimation, name) > _HELD_BACK * abs(single - 1):
             found[name] = Misfit(
-                "held back from the data by the priors",
+                "held back by the priors",
                 f"The priors hold the estimate back from '{name}': χ²/r is {single:.3g}, though "
                 "other curves come closer. That is usual where the truth lies on their bounds or "
                 "far in their tails. A larger `entropy_weight` follows the data more closely.",

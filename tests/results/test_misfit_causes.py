@@ -27,3 +27,8 @@ def test_a_sharp_peak_blames_the_priors_and_the_remedy_works():
 @pytest.mark.parametrize("signal", [10 * np.eye(30)[10], BLUR[:, 20] - 0.3])
 def test_what_no_spectrum_gives_is_still_a_wrong_curve(signal):
     assert "No single curve fits" in repr(fit_spectrum(signal))
+
+
+def test_a_plot_names_the_same_cause():
+    figure = mee.plot_noise(fit_spectrum(10 * BLUR[:, 20]), backend="matplotlib").viz["figure"]
+    assert "held back by the priors" in figure.item().axes[0].get_title()
