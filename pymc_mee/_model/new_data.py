@@ -63,14 +63,14 @@ def with_data(
     found = changed.trace([x.curve for x in changed.observations.values()], scales).shapes
     observations = {}
     for (name, observation), shape in zip(changed.observations.items(), found, strict=True):
-        old, static = observation.values.shape, observation.curve.type.shape
+        old, static = observation.shape, observation.curve.type.shape
         padding = (1,) * (len(old) - len(shape))
-        dims = changed.axes.dims.get(name) or (None,) * len(old)
+        dims = (*changed.axes.dims.get(name, ()), *(None,) * len(old))[: len(old)]
         axes = zip(padding + shape, padding + static, old, dims, strict=True)
         shape = tuple(
             lengths.get(dim or "", was) if fixed == 1 else n for n, fixed, was, dim in axes
         )
-        observations[name] = replace(observation, values=np.full(shape, np.nan))
+        observations[name] = observation.missing(shape)
     return replace(changed, observations=observations)
 
 
