@@ -14,7 +14,7 @@ from scipy import optimize, stats
 import pymc_mee as mee
 from pymc_mee._fitting.empirical_bayes import maximize_evidence
 from pymc_mee._fitting.half_width import choose_half_widths
-from pymc_mee._fitting.scale_errors import scale_covariance, scale_errors
+from pymc_mee._fitting.scale_errors import scale_errors
 from pymc_mee._model.read import read_model
 from pymc_mee._numerics.solver import solve
 from pymc_mee._utils.errors import TimeLimitError
@@ -161,7 +161,7 @@ def test_errors_of_scales_match_the_closed_form():
         scale_errors(fit._estimation),
         2 * NOISE @ NOISE / float(fit.scales["s"]) ** 2,
     )
-    assert_allclose(errors.space.values(errors.point), fit.scales["s"])
+    assert_allclose(errors.rescaling.space.values(errors.point), fit.scales["s"])
     assert_allclose(errors.covariance, 1 / (from_data + 100), rtol=1e-3)
     assert_allclose(errors.prior_share, 100 / (from_data + 100), rtol=1e-3)
 
@@ -173,9 +173,9 @@ def test_errors_of_scales_on_a_bound_and_after_saving():
         fit = mee.fit()
         restored = mee.fit(start=fit.sample(1))
     errors = scale_errors(fit._estimation)
-    assert_allclose(errors.space.values(errors.point - 1), 0.2)
+    assert_allclose(errors.rescaling.space.values(errors.point - 1), 0.2)
     assert 0 < errors.covariance[0, 0] < 1 / 120
-    assert_allclose(scale_covariance(restored._estimation), errors.covariance, rtol=1e-3)
+    assert_allclose(scale_errors(restored._estimation).covariance, errors.covariance, rtol=1e-3)
 
 
 def test_noise_that_grows_along_the_rows():

@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import pymc_mee as mee
-from pymc_mee._fitting.scale_errors import scale_covariance
+from pymc_mee._fitting.scale_errors import scale_errors
 
 GROUP = np.arange(12) % 2
 Y = np.cos(2.0 * GROUP) + 0.3 * np.sin(37 * np.arange(12))
@@ -60,7 +60,7 @@ def test_version_1_keeps_its_own_scales():
     saved = as_version_1(old, [(0, np.inf)] * 2)
     restored = mee.fit(model(), start=saved)
     xr.testing.assert_equal(restored.scales, old.scales)
-    assert np.all(np.linalg.eigvalsh(scale_covariance(restored._estimation)) > 0)
+    assert np.all(np.linalg.eigvalsh(scale_errors(restored._estimation).covariance) > 0)
     assert mee.fit(model(y=Y + 0.01), start=saved).scales["tau"] > 0.5
 
 
