@@ -11,6 +11,8 @@ from pymc_mee._utils.typing import Array
 
 _CONSTANT = 1e-7  # the relative change in a slope that is only the rounding of its differences
 _SHIFTS = np.array([-8.0, -4, 0, 4, 8])  # in units: far enough to show a density that diverges
+_LEGIBLE = 1e-10  # the least slope, per unit, that its difference gives to a few digits
+_MOST_RETREATS = 10  # halvings of the shifts
 
 
 class SpreadPrior:
@@ -34,6 +36,10 @@ class SpreadPrior:
     def _slopes(self, entry: int, points: Array) -> Array:
         return np.array([self._rescaling.log_spread_slope(entry, x) for x in points[:, entry]])
 
+    def _points(self, entry: int, steps: Array) -> Array:
+        rescaling = self._rescaling
+        return np.array([rescaling.space.moved(rescaling.start, entry, step) for step in steps])
+
     def _is_bent(self, entry: int) -> bool:
         rescaling, space = self._rescaling, self._rescaling.space
         if not rescaling.may_bend(entry):
@@ -42,11 +48,16 @@ class SpreadPrior:
         ends = sorted([rescaling.start[entry], space.center[entry]])
         steps = np.array(ends)[(_SHIFTS > 0).astype(int)] - rescaling.start[entry]
         steps += _SHIFTS * rescaling.unit[entry]
-        points = np.array([space.moved(rescaling.start, entry, step) for step in steps])
-        slopes = self._slopes(entry, points[::2])
+        slopes = self._slopes(entry, self._points(entry, steps[::2]))
         if np.ptp(slopes) <= _CONSTANT * slopes.max():
             return False
-        slopes = self._slopes(entry, points)
+        # Where a spread is infinite, or level to rounding, no slope can be read: come nearer.
+        for _ in range(_MOST_RETREATS):
+            points = self._points(entry, steps)
+            slopes = self._slopes(entry, points)
+            if not (lost := slopes[[0, -1]] * rescaling.unit[entry] < _LEGIBLE).any():
+                break
+            steps[lost[(_SHIFTS > 0).astype(int)]] /= 2
         density = space.log_prior(points) - np.log(slopes)
         outer, inner = [0, -1], [1, -2]
         is_floor = (slopes[outer] <= slopes[inner] / np.e) & (slopes[outer] < slopes.max() / np.e)
