@@ -3,6 +3,7 @@
 A variable s stretches the latents z if φ(z, s′) = φ(M z, s) for a matrix M that is free of z. Then
 s changes nothing but the law of M z, as τ does in Normal(0, τ). M is a positive diagonal, or any
 matrix where z is Normal. It is found from the slopes ∂φ/∂z at z = 0, and confirmed away from 0.
+Here z is measured from its prior's centre or, if it is a positive factor, from zero.
 """
 
 import math
@@ -91,10 +92,8 @@ class Bulk:
 
     @property
     def is_centred(self) -> bool:
-        """Whether the prior is continuous, and lies about zero."""
-        if np.any(self.center):
-            return False
-        return self.latent.rv.owner.op.ndim_supp > 0 or self.ends is not None
+        """Whether the prior is on real numbers, and lies about zero."""
+        return not np.any(self.center) and self.latent.rv.dtype.startswith("float")
 
     def typical(self, rng: np.random.Generator) -> Array:
         """Return a value near the centre, with no special relation to anything."""
@@ -132,23 +131,29 @@ class StretchTest:
     def stretched_by(self, rv: Variable) -> list[Variable]:
         """Return the latents that `rv` stretches, or none if it does anything else to φ."""
         partners = self._partners.get(rv, {})
-        centred = [z for z in partners if self._bulk(z).is_centred]
         # Two positive factors stretch each other, so the one with fewer entries is the spread.
-        positive = [
-            z
+        longer = [z for z in partners if self._size(z) > self._size(rv)]
+        centred = {
+            z: bulk.center
             for z in partners
-            if self._size(z) > self._size(rv) and has_scale_about_zero(z, self._stand_ins)
-        ]
+            if (bulk := self._bulk(z)).is_centred or (z in longer and bulk.ends is not None)
+        }
+        positive = {
+            z: np.zeros(self._latents[z].shape)
+            for z in longer
+            if has_scale_about_zero(z, self._stand_ins)
+        }
         if not (centred or positive) or self._bulk(rv).ends is None:
             return []
         if not self._values:
             self._values = {x: self._bulk(x).typical(self._rng) for x in self._latents}
         other = self._bulk(rv).typical(self._rng)
-        for offsets in (centred, positive) if set(positive) - set(centred) else (centred,):
+        differ = any(not self._bulk(z).is_centred for z in positive)
+        for offsets in (centred, positive) if differ else (centred,):
             try:
                 offsets = self._fewest_that_silence(rv, other, offsets)
                 if offsets and self._stretches(rv, other, offsets):
-                    return offsets
+                    return list(offsets)
             except ModelError:  # φ is undefined at one of the trial points
                 continue
         return []
@@ -161,13 +166,11 @@ class StretchTest:
     def _size(self, rv: Variable) -> int:
         return math.prod(self._latents[rv].shape)
 
-    def _fewest_that_silence(
-        self, rv: Variable, other: Array, offsets: list[Variable]
-    ) -> list[Variable]:
-        """Return the first of `offsets` to meet `rv` that, at zero, leave it no effect on φ."""
+    def _fewest_that_silence(self, rv: Variable, other: Array, offsets: Givens) -> Givens:
+        """Return the first of `offsets` to meet `rv` that, at their origins, leave it no effect."""
 
-        def silence(zeroed: list[Variable]) -> bool:
-            values = self._values | {z: np.zeros(self._latents[z].shape) for z in zeroed}
+        def silence(origins: Givens) -> bool:
+            values = self._values | origins
             first, second = (
                 np.concatenate([np.ravel(x) for x in evaluate(self._means, values | {rv: value})])
                 for value in (values[rv], other)
@@ -175,14 +178,14 @@ class StretchTest:
             return agrees(first, second, second)
 
         if not offsets or not silence(offsets):
-            return []
-        latest_first = offsets[::-1]  # but a spread is seldom that of a latent as small as itself
+            return {}
+        latest_first = reversed(offsets)  # but a spread is seldom that of a latent as small as it
         for z in sorted(latest_first, key=lambda z: self._size(z) > self._size(rv)):
-            if (rest := [x for x in offsets if x is not z]) and silence(rest):
+            if (rest := {x: at for x, at in offsets.items() if x is not z}) and silence(rest):
                 offsets = rest
         return offsets
 
-    def _stretches(self, rv: Variable, other: Array, offsets: list[Variable]) -> bool:
+    def _stretches(self, rv: Variable, other: Array, offsets: Givens) -> bool:
         before, after = (_Section(self, offsets, {rv: x}) for x in (self._values[rv], other))
         ratios = column_ratios(before.slopes, after.slopes)
         if ratios is None:
@@ -195,17 +198,17 @@ class StretchTest:
         further = (column_ratios(before.slopes, slopes) for slopes in extremes)
         return bool(np.all(ratios > 0)) and all(x is not None and np.all(x >= 0) for x in further)
 
-    def _mixes(self, rv: Variable, other: Array, offsets: list[Variable]) -> bool:
+    def _mixes(self, rv: Variable, other: Array, offsets: Givens) -> bool:
         """Whether `rv` only changes the covariance of Normal latents that outnumber it."""
-        normal = [
-            z
+        normal = {
+            z: np.zeros(latent.shape)
             for z, latent in self._latents.items()
             if z is not rv
             and isinstance(z.owner.op, pm.Normal | pm.MvNormal)
             and any(latent.shape == self._latents[x].shape for x in offsets)
             and self._size(z) > self._size(rv)
             and self._bulk(z).is_centred
-        ]
+        }
         if not set(offsets) <= set(normal):
             return False
         before, after = (_Section(self, normal, {rv: x}) for x in (self._values[rv], other))
@@ -218,14 +221,18 @@ class StretchTest:
 
 
 class _Section:
-    """φ as a function of some latents, with all others at typical values."""
+    """φ as a function of some latents, from the origins given, with the others typical."""
 
-    def __init__(self, test: StretchTest, offsets: list[Variable], changed: Givens) -> None:
+    def __init__(self, test: StretchTest, offsets: Givens, changed: Givens) -> None:
         values = test._values | changed
-        self.point = np.concatenate([values[z].ravel() for z in offsets])
+        self._origin = np.concatenate([x.ravel() for x in offsets.values()])
+        self.point = np.concatenate([values[z].ravel() for z in offsets]) - self._origin
         shapes = [values.pop(z).shape for z in offsets]
-        self.curve = trace(test._means, offsets, values, shapes=shapes)
-        self.slopes = finite_part(self.curve.jacobian(NEAR_ZERO * self.point))
+        self._trace = trace(test._means, list(offsets), values, shapes=shapes)
+        self.slopes = finite_part(self._trace.jacobian(self._origin + NEAR_ZERO * self.point))
+
+    def curve(self, points: Array) -> Array:
+        return self._trace(self._origin + points)
 
     def equals(self, other: "_Section", point: Array) -> bool:
         """Whether `other` is at `point` what this is at its own."""
