@@ -9,6 +9,8 @@ from pymc_mee._numerics.laws.discrete_maps import EQUAL_LOG_MASS, CountMap, Disc
 from pymc_mee._numerics.laws.family import Family, quietly
 from pymc_mee._utils.typing import Array
 
+_DROWNED = 1e-7  # of the mean: a smaller point keeps under nine digits as an offset from it
+
 
 class Binomial(Family):
     """The binomial law, Bernoulli's where `n` is 1."""
@@ -78,7 +80,10 @@ class Poisson(Family):
 
 
 class FiniteSupport(Family):
-    """A law on real points ``(size, count)``, in any order, with weights that may be zero."""
+    """A law on real points ``(size, count)``, in any order, with weights that may be zero.
+
+    Its `center` is the mean, unless that dwarfs most of the mass.
+    """
 
     @quietly
     def __init__(self, points: ArrayLike, weights: ArrayLike = 1.0) -> None:
@@ -91,9 +96,13 @@ class FiniteSupport(Family):
         lower = points.min(0, where=used, initial=np.inf)
         upper = points.max(0, where=used, initial=-np.inf)
         center = lower + (weights * (points - lower)).sum(0)
+        scale = np.sqrt((weights * np.where(used, points - center, 0.0) ** 2).sum(0))
+        # Measured from a mean that a few huge points set, the others would lose their digits.
+        drowned = (points != 0) & (np.abs(points) < _DROWNED * np.abs(center))
+        center = np.where((weights * drowned).sum(0) > 0.5, np.clip(0, lower, upper), center)
         self._points, self._log_weights = points, np.log(weights)
         self._offsets = np.where(used, points - center, 0.0)
-        self._describe(center, np.sqrt((weights * self._offsets**2).sum(0)), lower, upper)
+        self._describe(center, scale, lower, upper)
 
     @property
     def log_volume(self) -> Array:
