@@ -133,6 +133,7 @@ _FAMILIES: dict[type, Family] = {
         _NORMAL | {"nu": POSITIVE},
         lambda mu, sigma, nu: Sum(laws.Normal(mu, sigma), laws.Gamma(1, 1 / nu)),
         moving=(0,),
+        location=0,
     ),
     pm.MvNormal: Family(
         moving=(0,),
@@ -166,6 +167,7 @@ _FAMILIES: dict[type, Family] = {
         {"b": POSITIVE, "kappa": POSITIVE, "mu": FINITE},
         _asymmetric_laplace,
         moving=(2,),
+        location=2,
         conjugate=(pm.AsymmetricLaplace, lambda eta, b, k, mu: _two_rates(eta, mu, b / k, b * k)),
     ),
     pm.Logistic: _LOCATED({"mu": FINITE, "s": POSITIVE}, _logistic, is_unbounded=True),

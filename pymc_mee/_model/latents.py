@@ -109,13 +109,16 @@ class Separation:
 
         parameters = list(node.op.dist_params(node)) if _has_parameters(rv) else []
         family = family_of(rv)
-        if (scale := family.scale) is not None:
-            standard, location = parameters.copy(), family.location
-            standard[scale] = pt.constant(1.0, dtype=rv.dtype)
+        location, scale = family.location, family.scale
+        if location is not None or scale is not None:
+            standard = parameters.copy()
+            spread = one = pt.constant(1.0, dtype=rv.dtype)
+            if scale is not None:
+                spread, standard[scale] = parameters[scale], one
             if location is not None:
                 standard[location] = pt.constant(0.0, dtype=rv.dtype)
             unit = _with_parameters(rv, standard, shape)
-            value = self._scaled(name, unit, shape, parameters[scale])
+            value = self._scaled(name, unit, shape, spread)
             return value if location is None else parameters[location] + value
         if isinstance(node.op, pm.LogNormal):
             return pt.exp(self._separate(name, pm.Normal.dist(*parameters, shape=shape)))
