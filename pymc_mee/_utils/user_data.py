@@ -56,8 +56,10 @@ def as_columns(data: Any, argument: str) -> dict[Any, Any]:
 
 
 def as_vector(data: Any) -> Any:
-    """Return a frame of one column or one row as a series, and other data `in_memory`."""
+    """Return a column or a row of a frame as a series, and other data `in_memory`."""
     data = in_memory(data)
+    if isinstance(data, tuple) and hasattr(data, "_fields"):  # as `itertuples` yields
+        return pd.Series(as_array(data, "The row"), data._fields)
     if is_frame(data) and data.shape[1] == 1:
         [data] = as_columns(data, "data").values()
     elif is_frame(data) and data.shape[0] == 1:
