@@ -27,6 +27,7 @@ _INVOLVED = 1e-3  # the least weight of a row in a conflict, as a share of the g
 _WORTH_NAMING = 0.01  # likewise, for the message
 _OFF_BOUNDARY = 1e-3  # the half-width, in units, that takes data off a boundary
 _MOST_CONFLICTS = 12  # told apart in one block; the rest are widened together
+_DEARER = 1.25  # how much more the rows in conflict may be widened, to spare the other rows
 _NAMED, _LISTED = 8, 1000  # observations in the message, and in the attribute
 
 
@@ -39,6 +40,7 @@ class Conflict(NamedTuple):
     half_width: float | None = None  # one for all hard balances
     half_widths: Array | None = None  # or one for each, which is 0 outside the conflict
     on_boundary: bool = False
+    noise_factors: Array | None = None  # one for each interval, which is 0 where none is needed
 
 
 def proven_conflict(descent: Descent) -> Conflict:
@@ -57,6 +59,8 @@ class _Remedies:
         )
         self.soft = np.isfinite(upper - lower) & (upper > lower)
         self.hard = ~self.soft & (np.isfinite(lower) | np.isfinite(upper))
+        ends = np.where(self.soft, [lower, upper], 0)
+        self._middle, self._half = ends.mean(axis=0), (ends[1] - ends[0]) / 2
         # E[φ] at the last iterate is within reach, so the slack that it needs is always enough.
         self._left = last.gradient + last.noise.mean
         self.proof: Array | None = None
@@ -112,16 +116,48 @@ class _Remedies:
 
     def noise_factor(self, half_widths: Array | float) -> float:
         """Return the least factor on the noise, once the hard balances have these half-widths."""
-        soft, relief = self.soft, self.hard * half_widths / _RESERVED
-        lower, upper = self._lower - relief, self._upper + relief
-        middle, half = np.where(soft, [(lower + upper) / 2, (upper - lower) / 2], 0)
-        ends = np.where(soft, middle, lower), np.where(soft, middle, upper)
-        slack = self._widening.least(*ends, half, 1 + _CLEARLY)
+        soft, slack = self.soft, self._least_factor(self.soft, half_widths, 1 + _CLEARLY)
         if slack is None:
-            return float((np.abs(self._left - middle)[soft] / half[soft]).max())
+            return float((np.abs(self._left - self._middle)[soft] / self._half[soft]).max())
         if self.proof is None and slack.needed > 1 and slack.enough > 1 + _CLEARLY:
             self.proof = slack.certificate
         return slack.enough
+
+    def noise_factors(self, factor: float, weights: Array, half_widths: Array | float) -> Array:
+        """Return a factor for each interval: for a few in conflict alone, if that will do.
+
+        Conflicts are set aside in turn, as in `_confined`.
+        """
+        soft, factors, size = self.soft, np.zeros(len(weights)), factor
+        room = 1 / _RESERVED
+        for _ in range(_NAMED):
+            factors += size * (soft & (factors == 0) & _involved(weights))
+            if np.count_nonzero(factors) > _NAMED:
+                break
+            rest = soft & (factors == 0)
+            slack = self._least_factor(rest, half_widths, room, ~rest) if rest.any() else None
+            if slack is not None and slack.enough > room:
+                weights, size = np.abs(slack.certificate) * self._unit, _HEADROOM * slack.enough
+                continue
+            joint = self._least_factor(factors / _HEADROOM, half_widths, 0.0)
+            if joint is not None and joint.enough < _DEARER:
+                return _rounded_up(joint.enough * factors / _HEADROOM)
+            break
+        return soft * factor
+
+    def _least_factor(
+        self,
+        shares: Array,
+        half_widths: Array | float,
+        decisive: float,
+        ignored: Array | bool = False,
+    ) -> Slack | None:
+        """Return the least multiple of `shares` to widen by. Intervals with none keep some room."""
+        relief = self.hard * half_widths / _RESERVED
+        kept = np.where(ignored, np.inf, (shares == 0) * self._half / _RESERVED)
+        lower = np.where(self.soft, self._middle - kept, self._lower - relief)
+        upper = np.where(self.soft, self._middle + kept, self._upper + relief)
+        return self._widening.least(lower, upper, shares * self._half, decisive)
 
 
 def find_conflict(
@@ -159,7 +195,11 @@ def find_conflict(
         margin = furthest.margin(furthest.lift(*direction), descent.point)
     weights = np.abs(certificate) * dual.unit
     if (factor or half_width) and margin < -1:
-        return Conflict(certificate, weights, factor, half_width, half_widths)
+        conflict = Conflict(certificate, weights, factor, half_width, half_widths)
+        if factor is None:
+            return conflict
+        relief = 0.0 if half_widths is None else half_widths
+        return conflict._replace(noise_factors=remedies.noise_factors(factor, weights, relief))
     if margin > 1 or (reach is not None and margin < _FAR_OUTSIDE):
         return None  # the data were reached on points that the descent had not seen
     involved = _involved(weights)
@@ -175,11 +215,13 @@ def infeasible_error(
     conflicts: Sequence[tuple[Array, Conflict]], n_rows: int, label: Label, on_draws: bool = False
 ) -> InfeasibleError:
     """Describe the conflicts of independent blocks, each given with its rows."""
-    certificate, weights, half_widths = np.zeros((3, n_rows))
+    certificate, weights, half_widths, factors = np.zeros((4, n_rows))
     for rows, conflict in conflicts:
         certificate[rows] = conflict.certificate / conflict.weights.max()
         weights[rows] = conflict.weights / conflict.weights.max()
         half_widths[rows] = 0 if conflict.half_widths is None else conflict.half_widths
+        own = conflict.noise_factors
+        factors[rows] = (conflict.noise_factor or 0) if own is None else own
     observations = [label(int(row)) for row in largest(weights, _LISTED, above=_WORTH_NAMING)]
     names = _listing(observations[:_NAMED], int(np.sum(weights > _WORTH_NAMING)))
     factor = max((c.noise_factor for _, c in conflicts if c.noise_factor), default=None)
@@ -199,12 +241,11 @@ def infeasible_error(
             f"conflict, weightiest first, are {names}."
         )
     remedies = [f"widen the noise by a factor of {factor:g}"] if factor else []
+    if np.ptp(factors) and np.count_nonzero(factors) <= _NAMED:
+        remedies = [f"widen the noise by a factor of {_by_row(factors, factors, label)}"]
     if half_width:
-        widened = np.flatnonzero(half_widths)
-        first = widened[np.argsort(-weights[widened], kind="stable")[:_NAMED]]
-        each = [f"{half_widths[row]:g} for {label(int(row))}" for row in first]
-        rest = " (see this error's `half_widths`)" * (len(widened) > _NAMED)
-        remedies.append(f"allow a half-width of {_listing(each, len(widened))}{rest}")
+        rest = " (see this error's `half_widths`)" * int(np.count_nonzero(half_widths) > _NAMED)
+        remedies.append(f"allow a half-width of {_by_row(half_widths, weights, label)}{rest}")
     broaden = "add draws that cover them" if on_draws else "widen the parameters' bounds"
     remedy = " and ".join(remedies) or "widen the noise"
     return InfeasibleError(
@@ -216,6 +257,13 @@ def infeasible_error(
         half_widths=half_widths if half_width else None,
         on_boundary=on_boundary,
     )
+
+
+def _by_row(values: Array, weights: Array, label: Label) -> str:
+    """List the values that are not 0 with their rows, weightiest first."""
+    rows = np.flatnonzero(values)
+    first = rows[np.argsort(-weights[rows], kind="stable")[:_NAMED]]
+    return _listing([f"{values[row]:g} for {label(int(row))}" for row in first], len(rows))
 
 
 def _listing(first: Sequence[str], count: int) -> str:
