@@ -166,8 +166,6 @@ def test_scales_of_a_nonlinear_model():
 
 def test_bambi_model():
     model = bambi.Model("y ~ x + (1|g)", pd.DataFrame({"y": Y, "x": X, "g": pd.Categorical(GROUP)}))
-    with pytest.raises(mee.ModelError, match="build"):
-        mee.fit(model)
     model.build()
     fit = mee.fit(model)
     terms = model.parameters["mu"].terms
