@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextvars import ContextVar
 from typing import Self
 
 from rich.console import Console
@@ -34,11 +35,14 @@ class Monitor:
         self._started = self._block_started = time.monotonic()
         self._bar: Progress | None = None
         self._share, self._note = 0.0, ""
+        self.calls = 0  # of Ops that are called point by point
 
     def __enter__(self) -> Self:
+        self._token = _CURRENT.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        _CURRENT.reset(self._token)
         if self._bar is not None:
             self._bar.stop()
 
@@ -61,4 +65,16 @@ class Monitor:
             self._bar = Progress("Fitting", *columns, console=Console(stderr=True), transient=True)
             self._task = self._bar.add_task("", total=self._blocks)
             self._bar.start()
-        self._bar.update(self._task, completed=self._done + self._share, description=self._note)
+        notes = [f"{self.calls:,} calls"] * (self.calls > 0) + [self._note] * bool(self._note)
+        done = self._done + self._share
+        self._bar.update(self._task, completed=done, description=", ".join(notes))
+
+
+_CURRENT: ContextVar[Monitor | None] = ContextVar("monitor", default=None)
+
+
+def count_call() -> None:
+    """Tell the solve under way of one call of a black box, which may be slow enough to end it."""
+    if (monitor := _CURRENT.get()) is not None:
+        monitor.calls += 1
+        monitor.tick()

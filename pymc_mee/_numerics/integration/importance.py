@@ -140,6 +140,17 @@ class ImportanceSampler(Integrator):
         scores = self._sobol_scores(np.random.default_rng(seed), size)
         return self._proposed(scores).weighted(-np.log(len(scores)))
 
+    def _double(self) -> None:
+        """Continue each replicate's Sobol sequence, and keep the points that it has."""
+        size = 2 * self._size
+        scores = self._sobol_scores(np.random.default_rng(self.seed), size)
+        index = np.arange(len(scores)).reshape(REPLICATES, 2, -1)
+        added = self._proposed(scores[index[:, 1].ravel()]).weighted(-np.log(len(scores)))
+        both = Nodes.join([self._sampled.weighted(-np.log(2)), added])
+        pieces = [both[np.argsort(index.swapaxes(0, 1).ravel())], self._spike_nodes]
+        self._size = size
+        self._set_nodes(pieces)
+
     def _emphasis(self, focus: Focus) -> Callable[[Nodes], Array]:
         """Return log weights for P* with more mass on the points of most influence."""
 

@@ -110,6 +110,7 @@ class Integrator(ABC):
     unaligned: ClassVar[float] = 0.0  # the share of the total error that any mean may also bear
     nodes: Nodes
     seed = 0
+    tolerance: float | None = None  # as the user gave it
 
     def __init__(
         self, integrand: Integrand, basis: Basis, extent: Array, resources: Resources

@@ -82,7 +82,7 @@ def new_integrator(
     basis = Basis(unit, floor, np.zeros((len(unit), 0)))
     basis = basis if integrand.packing is None else basis.uncompressed()
     integrator = method(integrand, basis, extent, resources)
-    integrator.seed = seed
+    integrator.seed, integrator.tolerance = seed, tolerance
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank
     # A basis also separates vast directions from small ones, so it stays where there are any.

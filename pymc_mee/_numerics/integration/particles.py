@@ -25,8 +25,10 @@ from pymc_mee._numerics.integration.proposal import fit_proposal
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import effective_size, largest, normalized, tempered
 
-_LEAST_FINAL_SIZE = 2**12  # points on a replicate
+_LEAST_FINAL_SIZE = 2**12  # points on a replicate, at the default tolerance
 _FOLLOWING_ESS = 600
+_SERVING_ESS = 1500  # with which points serve another round, as φ on them does not depend on λ
+_GOOD_TO_EXTEND = 0.2  # the efficiency from which doubling the points beats replacing them
 _OVERSHOT = 1.5  # new points that raise log 𝒫 by this much show that λ must go back first
 _LEAST_EFFICIENCY = 0.025  # of importance sampling, below which chains do better
 _TRAINING_POINTS = 12_000
@@ -68,8 +70,13 @@ class Particles(ImportanceSampler):
 
     def allowed_error(self, tolerance: float) -> float:
         # The scatter of few points is itself too uncertain to accept.
-        enough = self._size >= min(_LEAST_FINAL_SIZE, self._largest_size)
+        enough = self._size >= min(self._least_size(tolerance), self._largest_size)
         return enough * _ERROR_IN_SDS * tolerance
+
+    def _least_size(self, tolerance: float | None) -> float:
+        """Return the fewest points on a replicate to end with. Chains mix too slowly for fewer."""
+        looser = 1.0 if self._stride else max((tolerance or 0) / self.default_tolerance, 1)
+        return _LEAST_FINAL_SIZE / looser**2
 
     @property
     def _largest_size(self) -> int:
@@ -93,6 +100,8 @@ class Particles(ImportanceSampler):
         return effective_size(probability) / len(probability)
 
     def follow(self, focus: Focus) -> None:
+        if not self._stride and self._efficiency(focus) * len(self._sampled) > _SERVING_ESS:
+            return
         size, previous = FIRST_SIZE if self._stride else min(self._size, 2 * FIRST_SIZE), 0.0
         for _ in range(_MOST_REFITS):
             self._refit(focus, _GOOD_TO_FOLLOW)
@@ -115,9 +124,15 @@ class Particles(ImportanceSampler):
         excess = error / goal if goal else 1.0
         # Scrambled points converge at best as 1/N; refuse at once what even that cannot reach.
         self.require_room(len(self.nodes) * excess)
-        growth = excess ** (2 if self._stride else 1.5) if goal else _LEAST_FINAL_SIZE / self._size
+        growth = excess ** (2 if self._stride else 1.5)
+        growth = growth if goal else self._least_size(self.tolerance) / self._size
         size = self._size * 2 ** int(np.clip(np.ceil(np.log2(growth)), 1, 3))
-        if self._efficiency(focus) < _LEAST_EFFICIENCY and not self._stride:
+        efficiency = self._efficiency(focus)
+        same_proposal = not (self._stride or len(defensive.means)) and efficiency > _GOOD_TO_EXTEND
+        if same_proposal and size == 2 * self._size <= self._largest_size:
+            self._double()
+            return
+        if efficiency < _LEAST_EFFICIENCY and not self._stride:
             self._stride, size = _FIRST_STRIDE, self._size // 2
         self._refit(focus, _GOOD_TO_FINISH)
         self._renew(max(min(size, self._largest_size), 2 * min(self._size, size)), focus)

@@ -25,6 +25,7 @@ from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, constants_of, find_tape
 from pymc_mee._graphs.tracing.tape import CONSTANT, Call
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.monitor import count_call
 from pymc_mee._utils.typing import Array
 
 type Shapes = Sequence[tuple[int, ...]]
@@ -91,6 +92,7 @@ class PointByPoint:
     def __call__(self, *tensors: Array) -> list[Array]:
         results = [np.full((len(tensors[0]), *shape), np.nan) for shape in self.shapes]
         for point in range(len(tensors[0])):
+            count_call()
             try:
                 values = self.function(*(tensor[point, ...] for tensor in tensors))
             except _POINT_ERRORS as error:
