@@ -19,6 +19,7 @@ MAX_SPREAD = 100  # of a term's size among the trials, for one of them to serve 
 _NUDGE = 1e-6  # of the way to another point, which leaves an isolated singularity
 _COLUMNS_A_LAYER = 12  # with fewer, a reduced basis holds the columns as cheaply
 _TYPICAL_RANK = 8  # that a column adds to a reduced basis
+_LONG = 32  # rows, from which the size of φ on the nodes matters
 _EPS = np.finfo(float).eps
 
 
@@ -49,7 +50,8 @@ class TermEvaluator:
         values = self.packed(trials)[:, 0]
         smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
         steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
-        self.offset = np.where(steady, smallest, 0)
+        self.proportional = _is_proportional(program, term.law)
+        self.offset = np.where(steady & (not self.proportional), smallest, 0)
 
     def factor(self, rows: Array) -> Factor:
         return Factor(
@@ -60,6 +62,7 @@ class TermEvaluator:
             packing=self.packing,
             packed=None if self.packing is None else self.packed,
             rounding=None if self.program.has_black_box else self.rounding,
+            proportional=self.proportional,
         )
 
     def __call__(self, points: Array) -> Array:
@@ -129,6 +132,13 @@ class TermEvaluator:
     def branch(self, points: Array) -> Array:
         chunks = self.program.chunks(len(points))
         return np.concatenate([self.program.branch(points[rows].T, self.center) for rows in chunks])
+
+
+def _is_proportional(program: Program, law: Law) -> bool:
+    """Say whether a long term is one amplitude times a shape, which can then stand for it."""
+    if law.size != 1 or law.groups or program.size < _LONG:
+        return False
+    return bool(np.abs(law.center[0]) < MAX_SPREAD * law.scale[0]) and program.vanishes
 
 
 def _packing(program: Program, law: Law) -> Packing | None:

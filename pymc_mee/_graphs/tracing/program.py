@@ -17,6 +17,7 @@ CACHED_NUMBERS = 16_384  # in a typical array of one chunk
 MAX_NUMBERS = 4_000_000  # alive at once in one chunk
 _BLACK_BOX_POINTS = 4096
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
+_SUMS, _MOVES = (np.add, np.subtract, np.negative), (Take, Merge, Multiply)
 _FIRST = np.zeros(1, int)
 
 
@@ -92,6 +93,23 @@ class Program:
         if (found := reach[self._result]) is None:
             return sparse.csr_array((self.size, n_moving), dtype=bool)
         return links(None, 0, found.shape[0], self.size) @ found
+
+    @property
+    def vanishes(self) -> bool:
+        """Whether all outputs are sure to be zero where the moving parameters are."""
+        zero = [value is not None and not value.any() for value in self._registers]
+        zero[1] = True
+        for kernel, sources, target, _ in self._steps:
+            known = [zero[source] for source in sources]
+            if kernel is np.multiply:
+                zero[target] = any(known)
+            elif kernel is np.divide:
+                zero[target] = known[0]
+            elif kernel is np.where:
+                zero[target] = all(known[1:])
+            else:
+                zero[target] = all(known) and (kernel in _SUMS or isinstance(kernel, _MOVES))
+        return zero[self._result]
 
     def differentiate(
         self,

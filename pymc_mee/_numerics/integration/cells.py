@@ -7,7 +7,7 @@ import numpy as np
 
 from pymc_mee._numerics.dual.factorizations import row_chunks
 from pymc_mee._numerics.integration.nodes import Nodes
-from pymc_mee._numerics.integration.rules import Rule
+from pymc_mee._numerics.integration.rules import Grid
 from pymc_mee._utils.typing import Array
 
 _LEAST_LEFT = 0.1  # the share of the error left unhalved in one pass, before all is measured again
@@ -96,14 +96,19 @@ def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:
     return lower, width
 
 
-def gather(cells: Cells, pages: list[tuple[Nodes, Nodes]], side: int, rule: Rule) -> Nodes:
-    """Return the fit (0) or check (1) nodes of cells that are in the order of their pages."""
-    size = len((rule.fit, rule.check)[side].points)
-
-    def pieces() -> Iterator[Nodes]:
-        for page in np.unique(cells.page):
-            nodes, slots = pages[page][side], cells.slot[cells.page == page]
-            for some in row_chunks(len(slots), size * nodes.features[0].size):
+def pieces_of(cells: Cells, pages: list[Nodes], grid: Grid) -> Iterator[Nodes]:
+    """Yield the nodes on a grid, of cells that are in the order of their pages."""
+    size = len(grid.points)
+    for page in np.unique(cells.page):
+        nodes, slots = pages[page], cells.slot[cells.page == page]
+        for some in row_chunks(len(slots), size * nodes.features[0].size):
+            first, last = slots[some][[0, -1]]
+            if last - first + 1 == len(slots[some]):  # a run of neighbours needs no copy
+                yield nodes[first * size : (last + 1) * size]
+            else:
                 yield nodes[(slots[some, None] * size + np.arange(size)).ravel()]
 
-    return Nodes.collect(pieces(), size * len(cells.page))
+
+def gather(cells: Cells, pages: list[Nodes], grid: Grid) -> Nodes:
+    """Join the `pieces_of` some cells."""
+    return Nodes.collect(pieces_of(cells, pages, grid), len(grid.points) * len(cells.page))

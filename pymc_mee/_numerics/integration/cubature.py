@@ -9,7 +9,14 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_mee._numerics.integration.cells import Cells, gather, halved, is_partition, worst_cells
+from pymc_mee._numerics.integration.cells import (
+    Cells,
+    gather,
+    halved,
+    is_partition,
+    pieces_of,
+    worst_cells,
+)
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
 from pymc_mee._numerics.integration.nodes import Nodes
@@ -171,18 +178,25 @@ class Cubature(Integrator):
             cells = cells.take(others).plus(newer)
         if len(pages) == 1:
             return False
-        self.nodes, self._check = (gather(cells, pages, side, rule) for side in (0, 1))
+        fit, check = map(list, zip(*pages, strict=True))
+        pages.clear()  # so that the check pages are freed before the others are copied
+        self._check = gather(cells, check, rule.check)
+        check.clear()
+        self.nodes = gather(cells, fit, rule.fit)
         self._lower, self._width, self._measured = cells.lower, cells.width, None
         return True
 
     def _axes_to_halve(self, cells: Cells, pages: list[tuple[Nodes, Nodes]], focus: Focus) -> Array:
         """Flag the axes along which the density, or φ times it, is least resolved."""
-        nodes = gather(cells, pages, 0, self._rule)
-        curve = nodes.curve_at(nodes.given(focus.eta).affine.mean) - focus.mean[: nodes.rank]
-        mixing = np.random.default_rng(0).standard_normal((2, len(focus.whitener)))
-        sketch = curve @ (mixing @ focus.whitener)[:, : nodes.rank].T
-        values = np.arcsinh((nodes.values - self._centre) / self.integrand.cube_map.scale)
-        integrands = np.column_stack([np.ones(len(nodes)), sketch, values.sum(axis=1)])
+        mixing = np.random.default_rng(0).standard_normal((2, len(focus.whitener))) @ focus.whitener
+        pieces = []
+        for nodes in pieces_of(cells, [fit for fit, _ in pages], self._rule.fit):
+            curve = nodes.curve_at(nodes.given(focus.eta).affine.mean)
+            pieces.append((nodes.values, curve @ mixing.T[: nodes.rank]))
+        values, sketch = map(np.concatenate, zip(*pieces, strict=True))
+        sketch -= mixing @ focus.mean
+        values = np.arcsinh((values - self._centre) / self.integrand.cube_map.scale)
+        integrands = np.column_stack([np.ones(len(values)), sketch, values.sum(axis=1)])
         density = np.exp(cells.log_density - cells.log_density.max(axis=1, keepdims=True))
         roughness = self._rule.roughness(
             integrands.reshape(*density.shape, -1) * density[..., None]

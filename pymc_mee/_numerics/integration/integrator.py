@@ -15,7 +15,7 @@ from pymc_mee._numerics.dual.terms import tolerance_unit
 from pymc_mee._numerics.integration.basis import Basis
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrand import Integrand, Patch, even_points, prior_points
-from pymc_mee._numerics.integration.nodes import Nodes, weighted_sums
+from pymc_mee._numerics.integration.nodes import Nodes, ProportionalNodes
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
 from pymc_mee._utils.typing import Array
@@ -120,6 +120,7 @@ class Integrator(ABC):
         cube_map, law = integrand.cube_map, integrand.factor.law
         self.scale = np.concatenate([cube_map.scale, tolerance_unit(law)])
         self._centre = np.median(cube_map(integrand.to_unit(integrand.pilot()))[0], axis=0)
+        self._n_features = len(integrand.importance) - integrand.factor.proportional
         self.checked_size = 0.0  # the largest |φ| that is known not to be a pole
 
     def has_moment(self, order: int) -> Array:
@@ -140,12 +141,15 @@ class Integrator(ABC):
 
     def _read(self, patch: Patch, of_total: int) -> Nodes:
         self.resources.tick()
-        integrand, (count, width, n_rows) = self.integrand, patch.curves.shape
-        basis, features = self.basis.cover(
-            patch.curves.reshape(count * width, n_rows), np.tile(integrand.importance, count)
-        )
+        integrand, curves = self.integrand, patch.curves[:, -self._n_features :]
+        count, width, n_rows = curves.shape
+        importance = np.tile(integrand.importance[-width:], count)
+        if integrand.factor.proportional:
+            importance += np.abs(integrand.factor.law.center)
+        basis, features = self.basis.cover(curves.reshape(count * width, n_rows), importance)
         features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
-        nodes = Nodes(*patch[:4], features, integrand.factor.law, integrand.packing)
+        kind = ProportionalNodes if integrand.factor.proportional else Nodes
+        nodes = kind(*patch[:4], features, integrand.factor.law, integrand.packing)
         if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
             starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
             self.checked_size = integrand.require_bounded(starts, basis.unit)
@@ -156,7 +160,7 @@ class Integrator(ABC):
     @property
     def capacity(self) -> int:
         """The most nodes that fit the budget."""
-        width = len(self.integrand.importance) * self.basis.rank + 3 * len(self.scale) + 4
+        width = self._n_features * self.basis.rank + 3 * len(self.scale) + 4
         return int(min(MOST_NODES, self.resources.most_values / width))
 
     def require_room(self, count: float) -> None:
@@ -188,7 +192,7 @@ class Integrator(ABC):
             (weight[:, None] @ power.reshape(groups, weight.shape[1], -1))[:, 0]
             for power in (first, second)
         ]
-        features = weighted_sums(nodes, weight.ravel(), conditional.affine.mean, groups)
+        features = nodes.weighted_sums(weight.ravel(), conditional.affine.mean, groups)
         return shift, np.column_stack([weight.sum(axis=1), *moments, features]), log_weight
 
     def rounding(self, focus: Focus) -> float:
@@ -198,7 +202,7 @@ class Integrator(ABC):
         focus, rng = focus.on(self.basis), np.random.default_rng(0)
         probability = normalized(self.nodes.log_density(focus.eta))[1]
         nodes = self.nodes[resampled(probability, _ROUNDING_SAMPLES, rng)]
-        errors = self.integrand.rounding(nodes.values)
+        errors = self.integrand.rounding(nodes.values)[:, -self._n_features :]
         features = self.basis.coordinates(errors.reshape(-1, errors.shape[2]))
         errors = replace(nodes, features=features.reshape(*errors.shape[:2], -1)).curve_at(
             nodes.given(focus.eta).affine.mean

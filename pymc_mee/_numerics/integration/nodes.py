@@ -5,22 +5,19 @@ For φ = c(u) + A(u) β, the normaliser is Σ w exp(−λ·c) M(Aᵀλ) over the
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy.linalg import blas
 
-from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows, row_chunks
-from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point
-from pymc_mee._numerics.integration.packed import Linked, between_nodes, within_nodes
+from pymc_mee._numerics.dual.factorizations import gram_rows, row_chunks
+from pymc_mee._numerics.dual.terms import extreme_point
 from pymc_mee._numerics.laws.base import Law, Tilted
 from pymc_mee._utils.packing import Packing
-from pymc_mee._utils.typing import Array, Matrix
-from pymc_mee._utils.weights import largest, normalized
+from pymc_mee._utils.typing import Array
 
-_NEGLIGIBLE = 1e-8  # the share of a covariance that may be left out
 _FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
 
 
@@ -50,7 +47,7 @@ class Nodes:
     def __getitem__(self, index: Array | slice) -> "Nodes":
         cube, unit, values = self.cube[index], self.unit[index], self.values[index]
         log_weight, features = self.log_weight[index], self.features[index]
-        return Nodes(cube, unit, values, log_weight, features, self.law, self.packing)
+        return type(self)(cube, unit, values, log_weight, features, self.law, self.packing)
 
     @staticmethod
     def join(pieces: Sequence["Nodes"]) -> "Nodes":
@@ -71,11 +68,16 @@ class Nodes:
             features[first : (first := first + len(piece)), :, : piece.rank] = piece.features
             light.append((piece.cube, piece.unit, piece.values, piece.log_weight))
         cube, unit, values, log_weight = map(np.concatenate, zip(*light, strict=True))
-        return Nodes(cube, unit, values, log_weight, features, piece.law, piece.packing)
+        return type(piece)(cube, unit, values, log_weight, features, piece.law, piece.packing)
 
     @property
     def rank(self) -> int:
         return self.features.shape[2]
+
+    @property
+    def columns(self) -> Array:
+        """The columns of A, or their layers."""
+        return self.features[:, 1:]
 
     @cached_property
     def squared_size(self) -> Array:
@@ -84,10 +86,7 @@ class Nodes:
         return lengths @ typical_multiples(self.law, self.packing) ** 2
 
     def weighted(self, log_weight: Array | float) -> "Nodes":
-        total = self.log_weight + log_weight
-        return Nodes(
-            self.cube, self.unit, self.values, total, self.features, self.law, self.packing
-        )
+        return replace(self, log_weight=self.log_weight + log_weight)
 
     def project(self, eta: Array) -> Array:
         """Return η·c and η·A at each node."""
@@ -118,9 +117,92 @@ class Nodes:
             return features[:, 0] + np.einsum("nkq,nkq->nq", spread, features[:, 1:])
         return features[:, 0] + np.einsum("nm,nmq->nq", affine, features[:, 1:])
 
+    def weighted_sums(self, weight: Array, affine: Array, groups: int) -> Array:
+        """Sum weight · (c + A β) over equal runs of consecutive nodes."""
+        if self.packing is not None:
+            return _sums_by_run(weight, self.curve_at(affine), groups)
+        if self.law.size:
+            weight = np.column_stack([weight, weight[:, None] * affine])
+        return _sums_by_run(weight, self.features, groups)
+
+    def covariance(self, index: Array, detail: "NodeDetail", mean: Array) -> Array:
+        """Return the share of Cov(s) that lies on the nodes `index`."""
+        probability, _, conditional = detail
+        covariance = np.zeros((self.rank,) * 2)
+        for chosen in self._runs(index):
+            rows, weight = self.features[chosen], np.sqrt(probability[chosen])
+            if self.law.size:
+                rows[:, 0] += np.einsum("nm,nmq->nq", conditional.affine.mean[chosen], rows[:, 1:])
+            rows[:, 0] -= mean
+            if self.law.groups:
+                columns = rows[:, 1:].transpose(0, 2, 1)
+                columns[...] = self.law.times_root(conditional.affine_tilt[chosen], columns)
+                rows *= weight[:, None, None]
+            else:
+                sd = np.sqrt(conditional.affine.variance[chosen])
+                rows *= np.column_stack([weight, weight[:, None] * sd])[:, :, None]
+            flat = rows.reshape(-1, self.rank)
+            covariance += flat.T @ flat
+        return covariance
+
+    def _runs(self, index: Array) -> list[Array]:
+        """Cut nodes into pieces whose Gram matrices are formed at full speed."""
+        least = gram_rows(self.rank) // self.features.shape[1] + 1
+        return [index[run] for run in row_chunks(len(index), self.features[0].size, least)]
+
+    def in_full(self) -> Array:
+        """Return c and every column of A."""
+        if self.packing is None:
+            return self.features
+        return np.hstack([self.features[:, :1], self.packing.unpacked(self.columns)])
+
     def lowest_values(self, direction: Array, negligible: float = 0.0) -> tuple[Array, Array]:
         """Return the least direction·φ at each node, and the β that gives it."""
         return lowest_over_affine(self.law, self.project(direction), negligible)
+
+
+class ProportionalNodes(Nodes):
+    """Nodes of φ = β A(u), for one amplitude β. Their features are A alone, at half the cost."""
+
+    @property
+    def columns(self) -> Array:
+        return self.features
+
+    @cached_property
+    def squared_size(self) -> Array:
+        shapes = self.features[:, 0]
+        return np.einsum("nq,nq->n", shapes, shapes) * (self.law.center**2 + self.law.scale**2)
+
+    def project(self, eta: Array) -> Array:
+        along = self.features[:, 0] @ eta[: self.rank]
+        return np.column_stack([self.law.center * along, along])
+
+    def curve_at(self, affine: Array, index: Array | slice = slice(None)) -> Array:
+        return self.features[index, 0] * (affine + self.law.center)
+
+    def weighted_sums(self, weight: Array, affine: Array, groups: int) -> Array:
+        return _sums_by_run(weight * (affine[:, 0] + self.law.center), self.features, groups)
+
+    def covariance(self, index: Array, detail: "NodeDetail", mean: Array) -> Array:
+        # With r² = E β², the rows r A − (E β / r) mean miss only a positive multiple of mean meanᵀ.
+        probability, variance = detail.probability, detail.conditional.affine.variance[:, 0]
+        amplitude = detail.conditional.affine.mean[:, 0] + self.law.center
+        size, weight = np.sqrt(amplitude**2 + variance + 1e-300), np.sqrt(probability)
+        covariance = np.outer(mean, mean) * (probability[index] @ (variance / size**2)[index])
+        for chosen in self._runs(index):
+            rows = self.features[chosen, 0]
+            rows *= (weight[chosen] * size[chosen])[:, None]
+            share = weight[chosen] * amplitude[chosen] / size[chosen]
+            rows = blas.dger(-1.0, mean, share, a=rows.T, overwrite_a=True).T
+            covariance += rows.T @ rows
+        return covariance
+
+    def in_full(self) -> Array:
+        return np.hstack([self.law.center * self.features, self.features])
+
+
+def _sums_by_run(weight: Array, vectors: Array, groups: int) -> Array:
+    return (weight.reshape(groups, 1, -1) @ vectors.reshape(groups, -1, vectors.shape[-1]))[:, 0]
 
 
 def typical_multiples(law: Law, packing: Packing | None) -> Array:
@@ -142,95 +224,3 @@ class NodeDetail(NamedTuple):
     probability: Array
     log_probability: Array
     conditional: Conditional
-
-
-class NodeTerm(Term):
-    """A factor of P* as a term of the dual."""
-
-    def __init__(self, design: Matrix, nodes: Nodes, extent: Array, trust: float) -> None:
-        self.design, self.nodes, self._extent, self._trust = design, nodes, extent, trust
-
-    def _padded(self, vectors: Array) -> Array:
-        missing = self.design.shape[1] - vectors.shape[-1]
-        return (
-            np.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, missing)]) if missing else vectors
-        )
-
-    def tilt(self, eta: Array) -> TermMoments:
-        nodes = self.nodes
-        conditional = nodes.given(eta)
-        log_mgf, probability, log_probability = normalized(nodes.log_weight + conditional.exponent)
-        mean = self._padded(weighted_sums(nodes, probability, conditional.affine.mean, 1)[0])
-        return TermMoments(
-            eta, log_mgf, mean, NodeDetail(probability, log_probability, conditional)
-        )
-
-    def root(self, moments: TermMoments) -> Matrix:
-        nodes, (probability, _, conditional) = self.nodes, moments.detail
-        if nodes.packing is not None:
-            return self.linked(moments, nodes.packing).root
-        index = np.flatnonzero(probability * (1 + nodes.squared_size) > _NEGLIGIBLE / len(nodes))
-        covariance = np.zeros((self.design.shape[1],) * 2)
-        filled = covariance[: nodes.rank, : nodes.rank]
-        for piece in row_chunks(
-            len(index), nodes.features[0].size, gram_rows(nodes.rank) // nodes.features.shape[1] + 1
-        ):
-            chosen = index[piece]
-            rows, weight = nodes.features[chosen], np.sqrt(probability[chosen])
-            if nodes.law.size:
-                rows[:, 0] += np.einsum("nm,nmq->nq", conditional.affine.mean[chosen], rows[:, 1:])
-            rows[:, 0] -= moments.mean[: nodes.rank]
-            if nodes.law.groups:
-                columns = rows[:, 1:].transpose(0, 2, 1)
-                columns[...] = nodes.law.times_root(conditional.affine_tilt[chosen], columns)
-                rows *= weight[:, None, None]
-            else:
-                sd = np.sqrt(conditional.affine.variance[chosen])
-                rows *= np.column_stack([weight, weight[:, None] * sd])[:, :, None]
-            flat = rows.reshape(-1, nodes.rank)
-            filled += flat.T @ flat
-        return covariance_root(covariance)
-
-    def linked(self, moments: TermMoments, packing: Packing) -> Linked:
-        """Return a sparse root for packed nodes, with its loadings on the parameters."""
-        nodes, (probability, _, conditional) = self.nodes, moments.detail
-        index = np.flatnonzero(probability * (1 + nodes.squared_size) > _NEGLIGIBLE / len(nodes))
-        weight, affine = np.sqrt(probability[index, None]), conditional.affine.mean[index]
-        values = np.hstack([nodes.values[index] - nodes.values[probability.argmax()], affine])
-        between = between_nodes(
-            weight * (nodes.curve_at(affine, index) - moments.mean),
-            weight * (values - probability[index] @ values),
-        )
-        spread = weight * np.sqrt(conditional.affine.variance[index])
-        within = within_nodes(packing, nodes.features[index, 1:], spread)
-        nonlinear = sparse.csr_array((within.loading.shape[0], nodes.values.shape[1]))
-        return Linked(
-            sparse.hstack([sparse.csc_array(between.root), within.root], format="csc"),
-            sparse.vstack(
-                [sparse.csr_array(between.loading), sparse.hstack([nonlinear, within.loading])],
-                format="csr",
-            ),
-        )
-
-    def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
-        values, affine = self.nodes.lowest_values(direction, negligible)
-        values[self.nodes.log_weight == -np.inf] = np.inf
-        best = largest(-values, count)
-        return self._padded(self.nodes.curve_at(affine[best], best))
-
-    def extent(self, rows: Array) -> Array:
-        return self._extent[:, rows]
-
-    def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
-        now, then = moments.detail, anchor.detail
-        return float(now.probability @ (now.log_probability - then.log_probability)) / self._trust
-
-
-def weighted_sums(nodes: Nodes, weight: Array, affine_mean: Array, groups: int) -> Array:
-    """Sum weight · E[φ | node] over equal runs of consecutive nodes."""
-    if nodes.packing is not None:
-        curves = nodes.curve_at(affine_mean).reshape(groups, -1, nodes.rank)
-        return (weight.reshape(groups, 1, -1) @ curves)[:, 0]
-    if nodes.law.size:
-        weight = np.column_stack([weight, weight[:, None] * affine_mean])
-    return (weight.reshape(groups, 1, -1) @ nodes.features.reshape(groups, -1, nodes.rank))[:, 0]

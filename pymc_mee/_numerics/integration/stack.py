@@ -12,7 +12,7 @@ from scipy import sparse
 
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.terms import Term, TermMoments
-from pymc_mee._numerics.integration.nodes import NodeTerm
+from pymc_mee._numerics.integration.term import NodeTerm
 from pymc_mee._utils.matrices import block_diagonal
 from pymc_mee._utils.typing import Array, Matrix
 

@@ -8,10 +8,13 @@ from scipy import linalg, sparse
 
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import TermMoments
+from pymc_mee._numerics.integration.nodes import Conditional
 from pymc_mee._numerics.integration.packed import between_nodes
-from pymc_mee._utils.matrices import dense
+from pymc_mee._numerics.laws.base import Law
+from pymc_mee._utils.matrices import chunks, dense
 from pymc_mee._utils.typing import Array, Matrix
 
+_CACHED_NUMBERS = 2**16
 _NEGLIGIBLE = 1e-22  # the share of a second moment for which a node may be skipped
 
 
@@ -39,9 +42,9 @@ def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
     distance = np.abs(term.nodes.values - origin)
     remoteness = np.nan_to_num((distance / (probability @ distance)) ** 2).sum(axis=1)
     index = np.flatnonzero(probability * (1 + term.nodes.squared_size + remoteness) > _NEGLIGIBLE)
-    nodes, weight = term.nodes[index], probability[index]
+    weight, nodes = probability[index], term.nodes
     affine, split, law = conditional.affine.mean[index], nodes.values.shape[1], nodes.law
-    values = np.hstack([nodes.values - origin, affine])
+    values = np.hstack([nodes.values[index] - origin, affine])
     mean = weight @ values
     centre = mean + np.concatenate([origin, law.center])
     if nodes.packing is not None:
@@ -51,20 +54,25 @@ def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
     weighted = (values - mean) * weight[:, None]
     covariance = weighted.T @ (values - mean)
     cross = np.zeros((len(root), len(mean)))
-    cross[: nodes.rank] = (nodes.curve_at(affine) - moments.mean[: nodes.rank]).T @ weighted
-    if law.groups:
-        identity = np.broadcast_to(np.eye(law.size), (len(index), law.size, law.size))
-        roots = law.times_root(conditional.affine_tilt[index], identity)
-        within = weight[:, None, None] * (roots @ roots.transpose(0, 2, 1))
-        covariance[split:, split:] += within.sum(axis=0)
-        cross[: nodes.rank, split:] += np.einsum("nmq,nmk->qk", nodes.features[:, 1:], within)
-    elif law.size:
-        within = weight[:, None] * conditional.affine.variance[index]
-        covariance[split:, split:] += np.diag(within.sum(axis=0))
-        cross[: nodes.rank, split:] += np.einsum("nmq,nm->qm", nodes.features[:, 1:], within)
+    within = _within(law, conditional, index, weight)
+    covariance[split:, split:] += within.sum(axis=0) if law.groups else np.diag(within.sum(axis=0))
+    for run in chunks(len(index), nodes.features[0].size, _CACHED_NUMBERS):
+        curves = nodes.curve_at(affine[run], index[run]) - moments.mean[: nodes.rank]
+        cross[: nodes.rank] += curves.T @ weighted[run]
+        product = "nmq,nmk->qk" if law.groups else "nmq,nm->qm"
+        cross[: nodes.rank, split:] += np.einsum(product, nodes.columns[index[run]], within[run])
     loading = linalg.lapack.dtrtrs(root, cross, lower=True)[0]
     spread = covariance_root(covariance) * (np.diag(covariance) > 0)[:, None]
     return FactorSummary(centre, spread, loading)
+
+
+def _within(law: Law, conditional: Conditional, index: Array, weight: Array) -> Array:
+    """Return each node's weight times the covariance of β there, or its diagonal if that is all."""
+    if not law.groups:
+        return weight[:, None] * conditional.affine.variance[index]
+    identity = np.broadcast_to(np.eye(law.size), (len(index), law.size, law.size))
+    roots = law.times_root(conditional.affine_tilt[index], identity)
+    return weight[:, None, None] * (roots @ roots.transpose(0, 2, 1))
 
 
 def _sparse_root(rows: Array, diagonal: Array) -> Matrix:

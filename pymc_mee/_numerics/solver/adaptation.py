@@ -17,10 +17,11 @@ from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, re
 from pymc_mee._numerics.dual.terms import LinearTerm, Term
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator
-from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
+from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.stack import Stack, factor_moments
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
+from pymc_mee._numerics.integration.term import NodeTerm
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
 from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.monitor import Monitor, OverBudgetError, logger

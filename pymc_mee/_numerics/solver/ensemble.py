@@ -10,9 +10,10 @@ from scipy import sparse
 
 from pymc_mee._numerics.dual.terms import TermMoments, sparse_root
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
-from pymc_mee._numerics.integration.nodes import Nodes, NodeTerm
+from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._numerics.integration.summary import FactorSummary
+from pymc_mee._numerics.integration.term import NodeTerm
 from pymc_mee._numerics.laws.base import Tilted
 from pymc_mee._numerics.problem import Curve
 from pymc_mee._numerics.solver.state import Saved
@@ -63,10 +64,7 @@ class FactorNodes:
     @cached_property
     def features(self) -> Array:
         """The coordinates of c and the columns of A, which `design` takes to φ on `rows`."""
-        features, packing = self._nodes.features, self._nodes.packing
-        if packing is None:
-            return features
-        return np.hstack([features[:, :1], packing.unpacked(features[:, 1:])])
+        return self._nodes.in_full()
 
     @cached_property
     def design(self) -> Array:
