@@ -154,3 +154,12 @@ def _heaviness(problem: Problem, rows: Array) -> float:
     variances = (noise.tilt(tilt).variance + noise.tilt(-tilt).variance)[rows]
     kurtosis = np.mean(variances / noise.scale[rows] ** 2 - 2) / _FAINT_TILT**2
     return float(np.fmax(1 + kurtosis / 2, 1))
+
+
+@np.errstate(all="ignore")
+def is_skewed(problem: Problem) -> Array:
+    """Return whether each row's noise has a skewness that differences of tilts can tell."""
+    noise = problem.noise
+    tilt = _FAINT_TILT / np.where(noise.scale > 0, noise.scale, np.inf)
+    change = np.abs(noise.tilt(tilt).variance - noise.tilt(-tilt).variance)
+    return change > (_FAINT_TILT * noise.scale) ** 2

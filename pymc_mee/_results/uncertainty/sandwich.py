@@ -18,7 +18,7 @@ from pymc_mee._numerics.laws.expansion import (
     expansions,
 )
 from pymc_mee._numerics.laws.outcomes import Censored
-from pymc_mee._results.goodness import standardized
+from pymc_mee._results.goodness import is_skewed, standardized
 from pymc_mee._results.uncertainty.linearization import Linearization, Response
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
@@ -159,9 +159,33 @@ class Sandwich:
         dof = max(linear.spare[coupled].sum(), 1)
         return np.sqrt(squares / dof) if special.chdtrc(dof, squares) < _REFUTED else 1.0
 
+    def _offsets(self) -> Matrix:
+        """Return the mean residual of each variable's rows with skewed noise, as a column.
+
+        Such noise is cheaper to tilt one way, which shifts the curve however many rows there are.
+        """
+        problem, description = self.linear.solution.problem, self._estimation.description
+        noise, layout = problem.noise, description.rows
+        rows = np.flatnonzero(self._measured & description.is_additive & is_skewed(problem))
+        if not rows.size:
+            return sparse.csr_array((noise.size, 0))
+        variables = layout.join({name: at for at, name in enumerate(layout.shapes)})
+        column = np.unique(variables[rows], return_inverse=True)[1]
+        residuals = standardized(problem, self.linear.values)[rows]
+        means = np.bincount(column, residuals) / np.bincount(column)
+        offsets = means[column] * noise.scale[rows]
+        return sparse.csr_array((offsets, (rows, column)), (noise.size, len(means)))
+
     @cached_property
     def _causes(self) -> tuple[Matrix, Matrix]:
         """Sparse roots of V, as it acts on the observations and on the gap."""
+        own, gap = self._scatter()
+        if not (offsets := self._offsets()).nnz:
+            return own, gap
+        return sparse.hstack([own, offsets], "csr"), sparse.hstack([gap, 0 * offsets], "csr")
+
+    def _scatter(self) -> tuple[Matrix, Matrix]:
+        """Return the part of `_causes` that varies from one set of data to the next."""
         linear, measured = self.linear, self._measured
         problem, tilted = linear.solution.problem, linear.solution.noise_variance
         # A row may be absorbed by lying at its noise's bound, so it keeps the variance of Q*.
