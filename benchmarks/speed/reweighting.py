@@ -1,11 +1,11 @@
-"""`reweight` beside `bussilab.maxent`, under Normal noise."""
+"""`reweight` beside `bussilab.maxent`, under Normal noise, and beside weightipy's raking."""
 
 from functools import partial
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pymc as pm
-from bussilab.maxent import maxent
 from scipy.special import softmax
 
 import pymc_mee as mee
@@ -41,6 +41,8 @@ def ensemble(kind, shape):
 
 def beside_bussilab():
     """`reweight` beside `bussilab.maxent`, both asked for 1e-5 noise sds"""
+    from bussilab.maxent import maxent
+
     for shape, kind in product([(100_000, 100), (20_000, 1000)], [independent, correlated, smooth]):
         rows, y, sigma = ensemble(kind, shape)
         call = partial(mee.reweight, rows, y, noise=pm.Normal.dist(0, sigma))
@@ -62,4 +64,35 @@ def beside_bussilab():
             "Target": "10×" if kind is smooth else "2×",
             "Our defaults (1e-8)": duration(best(call, 0.5)[0]),
             "Its defaults": f"{duration(stock)} ({left[1]:.0e})",
+        }
+
+
+def survey(levels, size=500_000):
+    """Return respondents with a column of text for each count of `levels`, and their targets."""
+    rng, columns, targets = np.random.default_rng(0), {}, {}
+    for at, count in enumerate(levels):
+        names, shares = [f"level {x}" for x in range(count)], rng.dirichlet(np.full(count, 10.0), 2)
+        columns[f"q{at}"] = rng.choice(names, size, p=shares[0])
+        targets[f"q{at}"] = dict(zip(names, shares[1].tolist(), strict=True))
+    return pd.DataFrame(columns), targets
+
+
+def beside_weightipy():
+    """`reweight` beside weightipy, from the same frame of 500,000 rows"""
+    import weightipy
+
+    for levels, dtype in product([(2, 4, 6, 7, 40), (11, 12, 12, 12, 12)], ["str", "category"]):
+        frame, targets = survey(levels)
+        frame = frame.astype(dtype)
+        ours, result = best(partial(mee.reweight, frame, targets), least=3)
+        scheme = weightipy.scheme_from_dict(targets)
+        peer, weights = best(partial(weightipy.weight, frame, scheme), least=3)
+        difference = np.abs(weights.to_numpy() / weights.sum() / result.weights - 1).max()
+        yield {
+            "Levels": ", ".join(map(str, levels)),
+            "Columns": dtype,
+            "`reweight`": duration(ours),
+            "weightipy": duration(peer),
+            "Speed-up": times(peer / ours),
+            "Weights differ by": f"{difference:.0e}",
         }

@@ -39,6 +39,11 @@ class Columns:
         axes = [pd.RangeIndex(n) if index is None else index for index, n in pairs]
         return axes[0] if len(axes) == 1 else pd.MultiIndex.from_product(axes)
 
+    @cached_property
+    def keys(self) -> list[Any]:
+        """What a dict calls each column."""
+        return list(range(self.count) if self.labels is None else self.labels)
+
     def label(self, index: int) -> str:
         return f"column {index if self.labels is None else repr(self.labels[[index]].tolist()[0])}"
 
@@ -89,7 +94,7 @@ class Columns:
         return self.arrange(given, what).values.ravel()
 
     def _from_mapping(self, given: Mapping[Any, Any], what: str) -> Aligned:
-        keys = list(range(self.count) if self.labels is None else self.labels)
+        keys = self.keys
         if odd := sorted(map(repr, set(given) ^ set(keys))):
             raise ModelError(f"{what} need one entry for each column, but differ at {odd[0]}.")
         return Aligned([given[key] for key in keys], True, list(given) != keys)

@@ -1,27 +1,30 @@
 """Maximum entropy on given draws: reweight a simulation or a posterior to meet new data."""
 
 import operator
-from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
+from scipy.special import softmax
 
-from pymc_mee._distributions.noise import read_noise
-from pymc_mee._graphs.noise_bounds import align_noise
-from pymc_mee._numerics.laws import Law
-from pymc_mee._reweighting.columns import Columns
+from pymc_mee._numerics.solver.weight import Weight, read_weight
+from pymc_mee._reweighting.average import Solved, weighted_means
+from pymc_mee._reweighting.bounded import BoundedTerm, Bounds, clipped
+from pymc_mee._reweighting.calibration import Calibrator, on_faces
+from pymc_mee._reweighting.chunk import Chunk, even_moments
 from pymc_mee._reweighting.draws import Draws, with_draws
-from pymc_mee._reweighting.predictions import Predictions, read_predictions, require_finite
-from pymc_mee._reweighting.solve import solve_on_draws
+from pymc_mee._reweighting.predictions import Predictions, require_finite
 from pymc_mee._reweighting.table import DrawTable
+from pymc_mee._reweighting.targets import Targets, read_targets
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.arguments import RandomSeed, check_count, check_share, random_generator
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.labels import Aligned
 from pymc_mee._utils.typing import Array
-from pymc_mee._utils.user_data import as_floats
 from pymc_mee._utils.weights import effective_size, resampled
+
+_MOST_COPIED = 2**20  # entries of a table, past which a result reads the user's own
 
 
 class Reweighting:
@@ -32,9 +35,14 @@ class Reweighting:
     weights : ndarray
         One for each draw, summing to 1. Chains follow one another.
     multipliers : ndarray
-        λ, by column. A weight is proportional to its prior weight times ``exp(-row @ λ)``.
+        λ, by balance, in the order of `summary`. A weight that is neither excluded nor at a bound
+        is proportional to its prior weight times ``exp(-row @ λ)``.
     fitted : ndarray
-        The weighted mean of each column.
+        The weighted mean of each balance's column.
+    excluded : int
+        How many draws a target leaves no weight at all, as a share of 0 does.
+    entropy_weight : float
+        γ, as it was given or chosen. BME's θ is (1 − γ) / γ.
     ess : float
         The effective number of draws, ``1 / sum(weights**2)``.
     effective_fraction : float
@@ -49,37 +57,112 @@ class Reweighting:
         The largest error of a balance, in sds of its noise or, if it is exact, of its column.
     """
 
-    def __init__(self, draws: Predictions, observed: Array, noise: Law, tol: float) -> None:
-        self._columns, self._draws = draws.columns, draws.draws
-        term = DrawTerm(draws.table)
-        require_finite(draws, term.baseline)
-        used, label = np.flatnonzero(~np.isnan(observed)), draws.columns.label
-        if len(used) == len(observed):
-            point, weights = solve_on_draws(term, observed, noise, label, tol)
-            moments = point.terms[0]
-        else:
-            point, weights = solve_on_draws(
-                DrawTerm(draws.table.with_columns(used)),
-                observed[used],
-                noise.take(used),
-                lambda index: label(used[index]),
-                tol,
-            )
-            moments = term.tilt(np.bincount(used, point.noise.eta, len(observed)))
-        # The table is not kept, and the methods do not read the arrays that users may edit.
-        self._weights, self._multipliers = weights, moments.eta
-        self.weights: Array = weights.copy()
-        self.multipliers: Array = moments.eta.copy()
-        self.fitted: Array = term.baseline + moments.mean
-        self.ess = effective_size(self.weights)
-        self.column_ess = _column_ess(draws.table, weights, self.fitted, self.ess)
-        own = max(moments.divergence, 0.0)
-        self.effective_fraction = float(np.exp(-own))
-        self.divergence = own + max(point.noise.divergence, 0.0)
+    def __init__(
+        self,
+        source: Predictions,
+        targets: Targets,
+        weight: Weight | str,
+        bounds: Bounds | None,
+        tol: float,
+    ) -> None:
+        self._rows, self._targets, self._bounds = source.rows, targets, bounds
+        table, used, columns = targets.table(source), targets.used, targets.columns
+        merged, cell = table.cells() or (table, None)
+        term = DrawTerm(merged.with_columns(used))
+        require_finite(term.table, term.baseline, lambda at: columns.label(used[at]))
+        observed, noise = targets.values[used], targets.noise.take(used)
+        calibrate = Calibrator(observed, noise, used, columns.count, columns.label, tol, bounds)
+        found, self._weight = calibrate(term, weight)
+        point, moments = found.point, found.point.terms[0]
+
+        # The methods do not read the arrays that users may edit.
+        self._prior, self._weights, self._faces = table.prior, found.weights, found.faces
+        own, squares = found.term.table, found.weights**2
+        if cell is not None:
+            self._weights = (found.weights / merged.prior)[cell] * self._prior
+            squares = np.bincount(cell, self._weights**2)
+            own, _ = on_faces(table.with_columns(used), found.faces)
+        if own.numbers.size <= _MOST_COPIED and not own.streamed:
+            own = DrawTable(own.numbers.copy("K"), own.log_prior, own.levels)
+        own_bounds = found.term.bounds if isinstance(found.term, BoundedTerm) else None
+        self._solved = Solved(own, point.dual.balances, moments.eta, own_bounds, moments.mean)
+
+        self.weights: Array = self._weights.copy()
+        self.multipliers: Array = np.bincount(used, moments.eta, columns.count)
+        self.ess = effective_size(self._weights)
+        self.entropy_weight = self._weight.gamma
+        self.excluded = int(np.isinf(own.log_prior).sum() - np.isinf(table.log_prior).sum())
+        factors = np.array([merged.prior, found.weights, squares]).T
+        means = np.array([term.untilted.mean, moments.mean])
+        if found.term.table is not merged:
+            means = merged.weighted_sums(factors[:, :2])
+        self._means = table.origin + means
+        self.fitted: Array = self._means[1].copy()
+        self._sd, self.column_ess = _spreads(merged, factors, means, self.ess)
+        divergence = max(moments.divergence, 0.0) - np.log(found.mass)
+        self.effective_fraction = float(np.exp(-divergence))
+        self.divergence = float(divergence + max(point.noise.divergence, 0.0) / self._weight.noise)
         self.residual = float(point.imbalance.max())
 
+    @np.errstate(all="ignore")
+    def summary(self) -> pd.DataFrame:
+        """Return the balance table.
+
+        Returns
+        -------
+        pandas.DataFrame
+            By balance: the ``target``; the means ``before`` and ``after``; and ``std_diff_before``
+            and ``std_diff_after``, their distances from the target in sds of the column under the
+            prior weights. If any noise has a scale, ``chi2_before`` and ``chi2_after`` are the
+            squared distances in its sds. A level is labelled as in ``region[north]``.
+
+        Examples
+        --------
+        >>> import pymc_mee as mee
+        >>> mee.reweight([1, 2, 3, 4, 5, 6], 4.5).summary().loc[0, "std_diff_before"].round(2)
+        np.float64(-0.59)
+        """
+        targets, noise = self._targets, self._targets.noise
+        gaps = dict(zip(("before", "after"), self._means - targets.values, strict=True))
+        table = {"target": targets.values, **dict(zip(gaps, self._means, strict=True))}
+        sd = np.where(self._sd > 0, self._sd, np.inf)
+        table |= {f"std_diff_{when}": gap / sd for when, gap in gaps.items()}
+        if noise.scale[targets.used].any():
+            scale = np.where(noise.scale > 0, noise.scale, np.nan)
+            table |= {f"chi2_{when}": ((x + noise.center) / scale) ** 2 for when, x in gaps.items()}
+        return pd.DataFrame(table, targets.columns.labels, copy=True)
+
+    def average(self, values: Any, *, cluster: Any = None) -> pd.DataFrame:
+        """Return weighted means, with errors that count the calibration.
+
+        The errors are those of drawing the rows again, and the targets from their noise. What the
+        balanced columns predict of a value does not vary with the rows, so the errors can be well
+        below those of fixed weights.
+
+        Parameters
+        ----------
+        values : array_like, Series, DataFrame, DataArray or Dask array
+            One row for each draw. Labels pair with those of the reweighted rows.
+        cluster : array_like, optional
+            A label for each draw, the same for those that are not independent: a household, or a
+            block of successive frames.
+
+        Returns
+        -------
+        pandas.DataFrame
+            ``estimate`` and ``stderr`` for each column of `values`.
+
+        Examples
+        --------
+        >>> import pymc_mee as mee
+        >>> mee.reweight([1, 2, 3, 4, 5, 6], 4.5).average([0, 0, 0, 0, 0, 1]).round(2)
+           estimate  stderr
+        0      0.35    0.21
+        """
+        return weighted_means(self._solved, self._weights, self._rows, values, cluster)
+
     def weights_of(self, predictions: Any, weights: Any = None) -> Array:
-        """Return the weights of new draws under the same λ.
+        """Return the weights of new draws under the same λ, exclusions and bounds.
 
         Parameters
         ----------
@@ -93,16 +176,20 @@ class Reweighting:
         ndarray
             Weights that sum to 1 over the new draws.
         """
-        draws, own = read_predictions(predictions, weights), self._columns
-        if draws.columns.count != own.count:
-            raise ModelError(
-                f"The new predictions have {draws.columns.count} columns, not {own.count}. Give "
-                "the columns that were reweighted, with one row for each draw."
-            )
-        term = DrawTerm(draws.table)
-        require_finite(draws, term.baseline)
-        order = own.order_in(draws.columns, "The new predictions")
-        return term.weights(self._multipliers[np.argsort(order)])
+        used, label = self._targets.used, self._targets.columns.label
+        table = self._targets.table(Predictions(predictions, weights), is_new=True)
+        table = table.with_columns(used)
+        exponent = -table.times(self._solved.multipliers)
+        if not np.isfinite(exponent).all():
+            sums = table.weighted_sums(np.ones(len(exponent)))
+            require_finite(table, sums, lambda at: label(used[at]))
+        kept, mass = on_faces(table, self._faces)
+        low, high = self._bounds or (0, np.inf)
+        if not mass or high * mass < 1:
+            raise ModelError("The targets exclude too many of the new draws. Give more draws.")
+        if self._bounds is None:
+            return softmax(kept.log_prior + exponent)
+        return clipped(exponent, kept.log_prior, Bounds(low * mass, high * mass)).weights
 
     def resample(
         self,
@@ -137,26 +224,38 @@ class Reweighting:
         source = Draws.of(idata[group].to_dataset())
         if not source.in_chains:
             raise ModelError(f"The {group} group holds no chains of draws. Name one that does.")
-        places = self._draws.places_in(source, f"The {group} group")
+        places = self._rows.draws.places_in(source, f"The {group} group")
         rng, chains = random_generator(random_seed), source.length("chain")
         length = source.count // chains if draws is None else check_count("draws", draws)
         picks = rng.permutation(resampled(self._weights, chains * length, rng))
         return with_draws(idata, group, places, picks.reshape(chains, length))
 
     def __repr__(self) -> str:
-        weakest = int(self.column_ess.argmin())
-        return (
-            f"Reweighting of {len(self._weights):,} draws on {self._columns.count} column(s)\n"
-            f"  effective draws     {self.ess:,.1f}\n"
-            f"  effective fraction  {self.effective_fraction:.3g}\n"
-            f"  largest weight      {self._weights.max():.3g}\n"
-            f"  fewest draws that carry a balance: {self.column_ess[weakest]:,.1f}, for "
-            f"{self._columns.label(weakest)}"
-        )
+        columns, used = self._targets.columns, self._targets.used
+        weakest = int(used[self.column_ess[used].argmin()])
+        lines = [
+            f"Reweighting of {len(self._weights):,} draws on {len(used)} column(s)",
+            f"effective draws     {self.ess:,.1f}",
+            f"effective fraction  {self.effective_fraction:.3g}",
+            f"largest weight      {self._weights.max():.3g}",
+            *([f"excluded draws      {self.excluded:,}"] if self.excluded else []),
+            *([self._weight.remark] if self._weight.rule else []),
+            f"fewest draws that carry a balance: {self.column_ess[weakest]:,.1f}, for "
+            f"{columns.label(weakest)}",
+        ]
+        return "\n  ".join(lines)
 
 
 def reweight(
-    predictions: Any, observed: Any, *, noise: Any, weights: Any = None, tol: float = 1e-8
+    predictions: Any,
+    observed: Any,
+    *,
+    noise: Any = None,
+    sigma: Any = None,
+    weights: Any = None,
+    bounds: tuple[float | None, float | None] | None = None,
+    entropy_weight: float | str = 0.5,
+    tol: float = 1e-8,
 ) -> Reweighting:
     """Reweight draws as little as possible so that their mean predictions match observations.
 
@@ -168,14 +267,24 @@ def reweight(
         array is read chunk by chunk and may exceed memory.
     observed : array_like, Series or dict
         One value for each column. Names pair with the columns' names. NaN adds no balance.
-    noise : float, array_like, tuple, distribution, list or dict
-        The error ``observed - mean``: 0 for an exact balance, a half-width, ``(lower, upper)``
-        with at most one infinite end, or an unnamed ``.dist()``. A list, Series or dict with one
-        entry for each column may mix these. A list and the vectors in a ``.dist()`` have no names,
-        so they are refused beside observations whose names are not in the columns' order.
+        A dict may name only some columns. It gives a categorical column, or a tuple of columns to
+        cross, its shares or population totals by level.
+    noise : float, array_like, tuple, distribution, list or dict, optional
+        The error ``observed - mean``: 0 for an exact balance (the default), a half-width,
+        ``(lower, upper)`` with at most one infinite end, or an unnamed ``.dist()``. A list, Series
+        or dict with one entry for each column may mix these. A list and the vectors in a
+        ``.dist()`` have no names, so they are refused beside observations whose names are not in
+        the columns' order.
+    sigma : float, array_like, Series or dict, optional
+        In place of `noise`, the sd of a Normal error, which pairs by name. 0 is an exact balance.
     weights : array_like, optional
         Prior weights of the draws, on any scale. By default they are equal. Labels pair with
         those of the rows.
+    bounds : tuple of float, optional
+        ``(low, high)``: limits on each weight, as multiples of its prior weight when both sum to
+        1. None leaves an end open.
+    entropy_weight : float or {"auto", "cv"}, default 0.5
+        As for `fit`. BME's θ is (1 − γ) / γ.
     tol : float, default 1e-8
         The `Reweighting.residual` at which to stop on a large table, where each digit costs a
         pass or two. A small table is always solved to rounding.
@@ -187,7 +296,7 @@ def reweight(
     Raises
     ------
     InfeasibleError
-        If no weights meet the observations.
+        If no weights meet the observations, or none within the bounds do.
     ModelError
         If the input is not finite, or its shapes or labels disagree.
 
@@ -197,48 +306,34 @@ def reweight(
     >>> mee.reweight([1, 2, 3, 4, 5, 6], 4.5, noise=0).weights.round(3)
     array([0.054, 0.079, 0.114, 0.165, 0.24 , 0.347])
     """
-    tol = check_share("tol", tol)
-    draws = read_predictions(predictions, weights)
-    columns = draws.columns.named_after(observed)
-    arranged = columns.arrange(observed, "The observations")
-    targets = _read_observed(arranged, columns)
-    arrange = partial(columns.arrange, what="The noise entries")
-    noise = align_noise(noise, arrange, "The noise", beside=(observed, arranged))
-    return Reweighting(draws, targets, read_noise(noise, targets.shape, columns.label), tol)
+    tol, weight, limits = check_share("tol", tol), read_weight(entropy_weight), _read_bounds(bounds)
+    source = Predictions(predictions, weights)
+    targets = read_targets(source.columns, observed, noise, sigma)
+    return Reweighting(source, targets, weight, limits, tol)
 
 
-def _read_observed(observed: Aligned, columns: Columns) -> Array:
-    targets = as_floats(observed.values, "The observations")
-    if targets.squeeze().ndim > 1 and len(columns.shape) > 1 and targets.shape != columns.shape:
-        raise ModelError(
-            f"The observations have shape {targets.shape}, but each draw's predictions have shape "
-            f"{columns.shape}. Give them that shape, or the same dims."
-        )
-    targets = targets.ravel()
-    if len(targets) != columns.count:
-        raise ModelError(
-            f"There are {len(targets)} observations for {columns.count} columns of predictions. "
-            "Give one for each column, with the draws as rows."
-        )
-    if np.isinf(targets).any():
-        raise ModelError(
-            f"The observation of {columns.label(int(np.isinf(targets).argmax()))} is infinite. For "
-            "a limit, give its value and noise with one infinite end."
-        )
-    if np.isnan(targets).all():
-        raise ModelError("Every observation is NaN. Give at least one value to match.")
-    return targets
+def _read_bounds(bounds: Any) -> Bounds | None:
+    if bounds is None:
+        return None
+    if isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2:
+        low, high = (end if x is None else x for x, end in zip(bounds, (0, np.inf), strict=True))
+        if isinstance(low, Real) and isinstance(high, Real) and 0 <= float(low) < float(high):
+            return Bounds(float(low), float(high))
+    raise ModelError(
+        f"`bounds` must be (low, high) with 0 <= low < high, as in (0.3, 3), not {bounds!r}."
+    )
 
 
 @np.errstate(all="ignore")
-def _column_ess(table: DrawTable, weights: Array, fitted: Array, ess: float) -> Array:
-    weighted = DrawTable(table.rows, np.log(weights))
-    mean = fitted - weighted.origin
+def _spreads(table: DrawTable, factors: Array, means: Array, ess: float) -> tuple[Array, Array]:
+    """Return each column's sd before and its `column_ess` after.
 
-    def even_moments(rows: Array, log_weights: Array) -> Array:
-        shares, powers = np.exp(log_weights), rows - mean
-        second = shares @ np.square(powers, out=powers)
-        return np.stack([second, shares**2 @ np.square(powers, out=powers)])
+    `factors` has columns of prior weights, weights and squared weights.
+    """
 
-    second, fourth = weighted.fold(even_moments, operator.iadd)
-    return np.where(fourth > 0, second**2 / fourth, ess)
+    def part(rows: Chunk, own: Array) -> Array:
+        return even_moments(rows, means[1], own.T[:2], own.T[2:])
+
+    before, second, fourth = table.fold(part, operator.iadd, beside=factors)
+    sd = np.sqrt(np.maximum(before - (means[0] - means[1]) ** 2, 0))
+    return sd, np.where(fourth == 0, ess, second**2 / fourth)

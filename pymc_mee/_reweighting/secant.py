@@ -18,6 +18,7 @@ _SKETCH_RANK = 40
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
 _WINDOW = 4  # the steps over which the rate of convergence is judged
 _OVERSHOT = 0.3  # a step cut to less than this share shows that the sketch misleads
+_STEPS_ON_LEVELS = 80  # a pass over codes costs next to nothing beside a Hessian of many levels
 _ABOVE_EDGE = 1.3  # the margin by which a factor must clear the edge
 
 
@@ -44,7 +45,8 @@ class SecantSteps:
                 self._pairs.append((move, turn))
                 self._travelled += move @ turn
         self._errors.append(float(np.linalg.norm(point.imbalance)))
-        if self._overshoots > 1 or self._is_slow():
+        is_patient = self._term.table.levels and len(self._errors) < _STEPS_ON_LEVELS
+        if not is_patient and (self._overshoots > 1 or self._is_slow()):
             self._base, self._pairs, self._errors = point.curvature(np.zeros(0, int)), [], []
             self._travelled, self._overshoots = -np.inf, 0
         elif self._base is None or self._travelled > _STALE:
@@ -76,8 +78,14 @@ class SecantSteps:
     def _sketched(self, point: DualPoint) -> Curvature:
         """Approximate the Hessian by a diagonal and a few common factors, from some draws."""
         n_columns, unit = self._term.table.shape[1], point.dual.unit
-        rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         noise = point.noise.detail.variance / point.dual.balances.weights + (1e-5 * unit) ** 2
+        if self._term.table.levels:  # a sample would miss the rare ones
+            diagonal, nothing = (
+                noise + self._term.variance(point.terms[0]),
+                np.zeros((n_columns, 1)),
+            )
+            return Curvature.of(nothing, np.ones(1), diagonal, diagonal < 0, unit)
+        rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         variance = np.einsum("nr,nr->r", rows, rows)
         sd = np.sqrt(variance + noise)
         rows /= sd

@@ -4,16 +4,19 @@ The weights are w ∝ w₀ exp(−λ·x): exponential tilting, known as raking i
 balancing in causal inference. A large table first gets cheap steps that assume a solution exists.
 """
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 from scipy import linalg
 
-from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint
+from pymc_mee._numerics.dual.dual import Dual, DualPoint
 from pymc_mee._numerics.dual.feasibility import find_conflict, infeasible_error
 from pymc_mee._numerics.dual.line_search import line_search
-from pymc_mee._numerics.dual.newton import Descent, Status, minimize
+from pymc_mee._numerics.dual.newton import Descent, Status, minimize, retreat
 from pymc_mee._numerics.dual.step import newton_step
 from pymc_mee._numerics.dual.widening import MOST_WORK
-from pymc_mee._numerics.laws.base import Law
+from pymc_mee._reweighting.bounded import BoundedTerm
 from pymc_mee._reweighting.secant import SecantSteps
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.errors import ConvergenceError, LastState
@@ -34,43 +37,56 @@ _CONSTANT = 1e-12  # a variance below this share of the greatest is a redundant 
 _COLLAPSED = 1e-8  # a variance, as a share of the prior's, that may mean a boundary
 
 
-@np.errstate(all="ignore")
-def solve_on_draws(
-    term: DrawTerm, observed: Array, noise: Law, label: Label, tolerance: float
-) -> tuple[DualPoint, Array]:
-    """Return the dual's minimum, and the weights there."""
-    dual = Dual(Balances(observed, term.baseline, noise, np.ones(len(observed))), [term])
+def descents(
+    dual: Dual, term: DrawTerm, tolerance: float, guess: Array | None = None
+) -> Iterator[tuple[Descent, Array]]:
+    """Yield each attempt on the dual's minimum, with the weights there if it converged."""
+    balances, table, is_bounded = dual.balances, term.table, isinstance(term, BoundedTerm)
+    term.least_variance = balances.noise.scale**2 / balances.weights
+    term.least_variance[balances.coupled] = 0
     starts = [origin := dual.at(dual.origin())]
-    if term.table.streamed or term.table.rows.size * min(term.table.shape) > _LEAST_WORK:
-        point, balanced = _descend_quickly(origin, term, tolerance)
+    if guess is not None:
+        point = dual.at(dual.lift(guess))
+        starts.insert(0, point if point.value <= 0 else retreat(origin, point))
+    is_large = table.streamed or math.prod(table.shape) * min(table.shape) > _LEAST_WORK
+    if is_large and not is_bounded:
+        point, balanced = _descend_quickly(starts[0], term, tolerance)
         if balanced and _clearly_inside(point, weights := term.weights(point.terms[0].eta), term):
-            return point, weights
-        if point is not origin:
-            starts.insert(0, point)
+            yield Descent(Status.CONVERGED, point, point.position, 0), weights
+        if point is not starts[0]:
+            starts = [point, origin]
     for start in starts:
-        descent = minimize(start, _MOST_STEPS)
+        descent, weights = minimize(start, _MOST_STEPS), np.zeros(0)
         logger.debug(
             "%d Newton steps on the draws: %s", descent.iterations, descent.status.name.lower()
         )
         if descent.status is Status.CONVERGED:
             weights = term.weights(descent.point.terms[0].eta)
-            if not _clearly_inside(descent.point, weights, term):
+            if not (is_bounded or _clearly_inside(descent.point, weights, term)):
                 descent = _checked_for_boundary(descent, origin)
-        if descent.status is Status.CONVERGED:
-            return descent.point, weights
-        proven = descent.status is Status.BLOCKED
-        if conflict := find_conflict(
-            descent, proven, dual, work=_REMEDY_WORK if proven else MOST_WORK
-        ):
-            rows = np.arange(len(observed))
-            raise infeasible_error([(rows, conflict)], len(rows), label, on_draws=True)
+        yield descent, weights
+
+
+def raise_conflict(descent: Descent, used: Array, count: int, label: Label) -> None:
+    """Raise the conflict behind a descent on the `used` of `count` columns, if one is proven."""
+    proven = descent.status is Status.BLOCKED
+    work = _REMEDY_WORK if proven else MOST_WORK
+    if conflict := find_conflict(descent, proven, descent.point.dual, work=work):
+        raise infeasible_error([(used, conflict)], count, label, on_draws=True)
+
+
+def unconverged_error(
+    descent: Descent, term: DrawTerm, used: Array, count: int, label: Label
+) -> ConvergenceError:
+    """Describe a descent that neither converged nor proved a conflict."""
     point, nothing = descent.point, np.zeros(0)
-    fitted = term.baseline + point.terms[0].mean
-    raise ConvergenceError(
-        f"The weights did not converge; {label(int(point.imbalance.argmax()))} is furthest from "
-        "its target. Try wider noise, or a transform of columns that span many orders of "
+    multipliers, fitted = np.full((2, count), np.nan)
+    multipliers[used], fitted[used] = point.noise.eta, term.baseline + point.terms[0].mean
+    return ConvergenceError(
+        f"The weights did not converge; {label(int(used[point.imbalance.argmax()]))} is furthest "
+        "from its target. Try wider noise, or a transform of columns that span many orders of "
         "magnitude.",
-        state=LastState(point.noise.eta, fitted, nothing, nothing, nothing, point.imbalance.max()),
+        state=LastState(multipliers, fitted, nothing, nothing, nothing, point.imbalance.max()),
     )
 
 
@@ -79,10 +95,15 @@ def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tup
     point, balances = origin, origin.dual.balances
     exact = term.eager or balances.inequalities.size or balances.coupled.size
     stepper = newton_step if exact else SecantSteps(term, tolerance)
+    decrement = np.inf
     for count in range(_MOST_QUICK_STEPS):
-        if np.all(point.imbalance <= tolerance + point.rounding / point.dual.unit):
+        # Nearly collinear columns meet their balances while the weights still have far to go.
+        is_met = np.all(point.imbalance <= tolerance + point.rounding / point.dual.unit)
+        if is_met and decrement <= tolerance:
             return point, True
-        step = stepper(point)
+        decrement = (step := stepper(point)).decrement
+        if is_met and decrement <= tolerance:
+            return point, True
         if not 0 < step.decrement < np.inf:
             break
         trial = line_search(point, step.move, step.decrement, None)

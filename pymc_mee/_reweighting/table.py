@@ -1,18 +1,25 @@
 """A table of draws that is only ever read chunk by chunk, from memory or through Dask."""
 
+import math
+import operator
 from collections.abc import Callable
 from copy import copy
+from dataclasses import replace
 from functools import cached_property, partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from pymc_mee._reweighting.chunk import Chunk, Coded, Levels, as_dense
+from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.matrices import runs
 from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
 _CHUNK_ENTRIES = 2**17  # stays in cache between two products
 _COLUMN_RUN = 512  # the fewest rows in a chunk of a table that is stored by column
+_CODED_RUN = 2**16  # and of one with categories, each of whose chunks costs a few sparse products
 _BLOCK_ENTRIES = 2**20  # the least that is worth a thread
 _MOST_BLOCKS = 8
 _FAN_IN = 8
@@ -22,74 +29,132 @@ _FIRST_ROWS = 64
 class DrawTable:
     """Draws as rows, with the logs of their prior probabilities, or one log for all.
 
-    Rows are read less an `origin`, which spares sums the rounding of any column that is nearly
-    constant.
+    The columns are the `numbers`, and then the dummies of any `levels`. Rows are read less an
+    `origin`, which spares sums the rounding of any column that is nearly constant.
     """
 
-    def __init__(self, rows: Any, log_prior: Array) -> None:
-        self.rows, self.log_prior = rows, np.broadcast_to(log_prior, len(rows))
-        self.shape: tuple[int, int] = rows.shape
-        self.streamed = not isinstance(rows, np.ndarray)
-        self._equal = log_prior.size == 1
-        first = _floats(rows[np.flatnonzero(self.log_prior > -np.inf)[:_FIRST_ROWS]])
+    def __init__(self, numbers: Any, log_prior: Array, levels: Levels | None = None) -> None:
+        self.numbers, self.levels = numbers, levels
+        self.log_prior = np.broadcast_to(log_prior, len(numbers))
+        dummies = 0 if levels is None else levels.dummies.shape[1]
+        self.shape: tuple[int, int] = len(numbers), numbers.shape[1] + dummies
+        self.streamed = not isinstance(numbers, np.ndarray)
+        first = _floats(numbers[np.flatnonzero(self.log_prior > -np.inf)[:_FIRST_ROWS]])
         with np.errstate(all="ignore"):
-            self.origin = np.where(np.ptp(first, axis=0) < 0.01 * np.abs(first[0]), first[0], 0)
+            origin = np.where(np.ptp(first, axis=0) < 0.01 * np.abs(first[0]), first[0], 0)
+        self.origin = np.append(origin, np.zeros(dummies))
 
     def fold[Part](
         self,
-        function: Callable[[Array, Array], Part],
+        function: Callable[[Chunk, Array], Part],
         combine: Callable[[Part, Part], Part],
         least_rows: int = 1,
+        beside: Array | None = None,
     ) -> Part:
-        """Apply ``function(rows, log_prior)`` to each chunk, and combine the results in order.
+        """Apply ``function(rows, beside)`` to each chunk, and combine the results in order.
 
-        A function that asks for tall chunks is a matrix product, which BLAS threads by itself.
+        `beside` has an entry for each row, by default its `log_prior`. A function that asks for
+        tall chunks is a matrix product, which BLAS threads by itself.
         """
-        fold_block = partial(_fold_block, function, combine, least_rows, self.origin)
-        if self.streamed:
-            return self._fold_streamed(fold_block, combine)
-        count = min(self.rows.size // _BLOCK_ENTRIES, _MOST_BLOCKS, len(self.rows))
-        if count < 2 or least_rows > 1:
-            return fold_block(self.rows, self.log_prior)
-        blocks = np.array_split(self.rows, count), np.array_split(self.log_prior, count)
-        pairs = list(zip(*blocks, strict=True))
-        return reduce(combine, on_threads(lambda pair: fold_block(*pair), pairs))
+        origin = self.origin[: self.numbers.shape[1]]
+        fold_block = partial(_fold_block, function, combine, least_rows, origin)
+        entries = self.log_prior if beside is None else beside
 
-    def by_row(self, function: Callable[[Array, Array], Array]) -> Array:
+        def companions(rows: slice) -> tuple[Levels | None, Array]:
+            return self.levels and self.levels[rows], entries[rows if entries.strides[0] else [0]]
+
+        if self.streamed:
+            import dask
+
+            # Bound into the function, so that Dask does not take the dataclass apart.
+            parts = [
+                dask.delayed(partial(fold_block, *companions(rows)))(block)
+                for block, rows in self._delayed_blocks
+            ]
+            merge = dask.delayed(partial(_merge, combine))
+            while len(parts) > 1:
+                parts = [merge(*parts[at : at + _FAN_IN]) for at in range(0, len(parts), _FAN_IN)]
+            return parts[0].compute()
+        count = min(self.numbers.size // _BLOCK_ENTRIES, _MOST_BLOCKS, self.shape[0])
+        if count < 2 or least_rows > 1:
+            return fold_block(self.levels, entries, self.numbers)
+        blocks = list(runs(self.shape[0], -(-self.shape[0] // count)))
+        return reduce(
+            combine, on_threads(lambda x: fold_block(*companions(x), self.numbers[x]), blocks)
+        )
+
+    def by_row(self, function: Callable[[Any, Array], Array]) -> Array:
         """Concatenate the results of a function of each chunk."""
         return np.concatenate(self.fold(lambda *chunk: [function(*chunk)], list.__iadd__))
 
+    def times(self, vectors: Array) -> Array:
+        """Return ``(rows − origin) @ vectors``."""
+        return self.by_row(lambda rows, _: rows @ vectors)
+
+    def weighted_sums(self, weights: Array) -> Array:
+        """Return ``weights.T @ (rows − origin)``."""
+        return self.fold(lambda rows, own: own.T @ rows, operator.iadd, beside=weights)
+
     def with_columns(self, index: Array) -> "DrawTable":
-        return DrawTable(self.rows[:, index], self.log_prior[:1] if self._equal else self.log_prior)
+        """Return some columns, given in rising order."""
+        if len(index) == self.shape[1]:
+            return self
+        split, levels = self.numbers.shape[1], self.levels
+        own, others = index[index < split], index[index >= split] - split
+        levels = (
+            replace(levels, dummies=levels.dummies[:, others]) if levels and others.size else None
+        )
+        numbers = self.numbers[:, own] if own.size else np.empty((self.shape[0], 0))
+        return DrawTable(numbers, self.log_prior, levels)
+
+    def with_prior(self, log_prior: Array) -> "DrawTable":
+        """Return the same rows, from the same origin, under another prior."""
+        table = copy(self)
+        table.log_prior = log_prior
+        return table
+
+    def cells(self) -> "tuple[DrawTable, Array] | None":
+        """Merge rows that have the same levels and no numbers, if that leaves far fewer.
+
+        Returns the table of cells, and each row's cell. A row of no weight may have any.
+        """
+        if self.levels is None or self.numbers.shape[1]:
+            return None
+        sizes, (cell, *others) = np.diff(self.levels.starts).tolist(), self.levels.codes
+        if math.prod(sizes) > self.shape[0]:
+            return None
+        for codes, size in zip(others, sizes[1:], strict=True):
+            cell = cell * size + codes
+        mass = np.bincount(cell, self.prior)
+        occupied = np.flatnonzero(mass)
+        levels = replace(self.levels, codes=np.unravel_index(occupied, sizes))
+        table = DrawTable(np.empty((len(occupied), 0)), np.log(mass[occupied]), levels)
+        return table, np.maximum(np.cumsum(mass > 0) - 1, 0)[cell]
+
+    @property
+    def prior(self) -> Array:
+        return np.broadcast_to(np.exp(compact(self.log_prior)), self.shape[0])
 
     def take(self, index: Array) -> Array:
         """Return a copy of some rows."""
-        return _floats(self.rows[index]) - self.origin
+        numbers = _floats(self.numbers[index])
+        return (
+            as_dense(Coded(numbers, self.levels[index]) if self.levels else numbers) - self.origin
+        )
 
     @cached_property
-    def _delayed_blocks(self) -> list[tuple[Any, Array]]:
-        """Dask's blocks of whole rows, each with its prior."""
-        rows = self.rows
+    def _delayed_blocks(self) -> list[tuple[Any, slice]]:
+        """Dask's blocks of whole rows, each with its place."""
+        rows = self.numbers
         if rows.numblocks[1] > 1:
             largest = max(rows.chunks[0]) * max(rows.chunks[1])
             rows = rows.rechunk((max(largest // rows.shape[1], 1), -1))
-        priors = np.split(self.log_prior, np.cumsum(rows.chunks[0])[:-1])
+        ends = pairwise(np.cumsum([0, *rows.chunks[0]]))
         return [
-            (block, prior[:1] if self._equal else prior)
-            for block, prior in zip(rows.to_delayed().ravel(), priors, strict=True)
-            if len(prior)
+            (block, slice(first, last))
+            for block, (first, last) in zip(rows.to_delayed().ravel(), ends, strict=True)
+            if last > first
         ]
-
-    def _fold_streamed[Part](
-        self, fold_block: Callable[[Array, Array], Part], combine: Callable[[Part, Part], Part]
-    ) -> Part:
-        import dask
-
-        parts = [dask.delayed(fold_block)(*block) for block in self._delayed_blocks]
-        merge = dask.delayed(partial(_merge, combine))
-        while len(parts) > 1:
-            parts = [merge(*parts[at : at + _FAN_IN]) for at in range(0, len(parts), _FAN_IN)]
-        return parts[0].compute()
 
 
 def _floats(rows: Any) -> Array:
@@ -106,16 +171,23 @@ def _merge[Part](combine: Callable[[Part, Part], Part], first: Part, *others: Pa
 
 @np.errstate(all="ignore")
 def _fold_block[Part](
-    function: Callable[[Array, Array], Part],
+    function: Callable[[Chunk, Array], Part],
     combine: Callable[[Part, Part], Part],
     least_rows: int,
     origin: Array,
+    levels: Levels | None,
+    beside: Array,
     block: Array,
-    log_prior: Array,
 ) -> Part:
-    log_prior = np.broadcast_to(log_prior, len(block))
+    beside = np.broadcast_to(beside, (len(block), *beside.shape[1:]))
     by_column = block.strides[0] < block.strides[1]
-    step = max(_CHUNK_ENTRIES // block.shape[1], least_rows, by_column * _COLUMN_RUN)
-    read = (lambda rows: _floats(rows) - origin) if origin.any() else _floats
-    parts = (function(read(block[rows]), log_prior[rows]) for rows in runs(len(block), step))
-    return reduce(combine, parts)
+    step = max(_CHUNK_ENTRIES // max(block.shape[1], 1), least_rows, by_column * _COLUMN_RUN)
+    if levels:  # a cross-table has a cell for each pair of levels, whatever the rows
+        step = max(_CODED_RUN, int(levels.starts[-1]) ** 2)
+    is_moved = origin.any()
+
+    def read(rows: slice) -> Chunk:
+        numbers = _floats(block[rows]) - origin if is_moved else _floats(block[rows])
+        return Coded(numbers, levels[rows]) if levels else numbers
+
+    return reduce(combine, (function(read(x), beside[x]) for x in runs(len(block), step)))

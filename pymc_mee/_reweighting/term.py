@@ -3,19 +3,21 @@
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import linalg, sparse
 
 from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows
 from pymc_mee._numerics.dual.terms import Term, TermMoments
+from pymc_mee._reweighting.chunk import Chunk, as_dense, deviations, even_moments, scatter
 from pymc_mee._reweighting.table import DrawTable
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
 _MOST_EAGER_COLUMNS = 500
 _LEAST_LOG_WEIGHT = -600.0  # below it come the subnormal numbers that slow all arithmetic
+_LEAST_VARIANCE = 1e-11  # of a direction, over its columns': below it, QR replaces the covariance
 _SAMPLE_ROWS = 256  # from which the bulk of each column is read
 _TRIMMED = 0.05  # the share at each end of a column that may be outliers
 _INFLATED = 10.0  # an sd this many times the range of the bulk is the outliers' alone
@@ -36,14 +38,15 @@ class DrawTerm(Term):
 
     That is the table's origin and not its mean, in which one huge draw would drown the others.
 
-    A streamed table costs more to read than to square, so unless it is wide each pass is `eager`:
-    it also sums the covariance, which becomes the `detail` of the moments.
+    A streamed table, or one of categories, costs more to read than to square, so unless it is wide
+    each pass is `eager`: it also sums the covariance, which becomes the `detail` of the moments.
     """
 
     def __init__(self, table: DrawTable) -> None:
         self.table, n_columns = table, table.shape[1]
         self.design = sparse.eye_array(n_columns, format="csr")
-        self.eager = table.streamed and n_columns <= _MOST_EAGER_COLUMNS
+        self.eager = bool(table.streamed or table.levels) and n_columns <= _MOST_EAGER_COLUMNS
+        self.least_variance = np.zeros(n_columns)  # that the noise adds to the Hessian
         self._latest: tuple[Array, list[Array]] | None = None
         _, mean, covariance = self._read(np.zeros(n_columns))
         self.baseline = np.where(np.isfinite(mean), table.origin, np.nan)
@@ -75,26 +78,53 @@ class DrawTerm(Term):
         weights /= weights.sum()
         return weights
 
-    def sum_over_deviations(
-        self, moments: TermMoments, function: Callable[[Array], Array], least_rows: int = 1
+    def bending(self, moments: TermMoments) -> Array:
+        """Return the weight that each row has in the Hessian."""
+        return self.weights(moments.eta)
+
+    def _fold_tilted(
+        self,
+        moments: TermMoments,
+        function: Callable[[Any, Array, Array], Array],
+        combine: Callable[[Array, Array], Array] = operator.iadd,
+        least_rows: int = 1,
     ) -> Array:
-        """Sum a function over chunks of the rows √probability · (row − mean)."""
+        """Combine ``function(rows, mean, probability)`` over the chunks."""
         eta, log_total, mean, _ = moments
 
-        def part(rows: Array, log_prior: Array) -> Array:
-            probability = _exp_in_place(_log_weights(eta, rows, log_prior) - log_total)
-            return function(_deviations(rows, mean, probability))
+        def part(rows: Chunk, log_prior: Array) -> Array:
+            log_weights = _log_weights(eta if eta.any() else None, rows, log_prior)
+            return function(rows, mean, _exp_in_place(log_weights - log_total))
 
-        return self.table.fold(part, operator.iadd, least_rows)
+        return self.table.fold(part, combine, least_rows)
 
     def root(self, moments: TermMoments) -> Array:
         covariance, (n_draws, n_columns) = moments.detail, self.table.shape
         if covariance is None and n_draws < n_columns:  # the rows are a smaller root
             rows = self.table.take(np.arange(n_draws))
-            return _deviations(rows, moments.mean, self.weights(moments.eta)).T
+            return deviations(rows, moments.mean, self.weights(moments.eta)).T
         if covariance is None:
-            covariance = self.sum_over_deviations(moments, _gram, gram_rows(n_columns))
-        return covariance_root(covariance)
+            covariance = self._fold_tilted(moments, scatter, least_rows=gram_rows(n_columns))
+        if self.table.levels or self._keeps_digits(covariance):
+            return covariance_root(covariance)
+        upper = self._fold_tilted(
+            moments,
+            lambda *chunk: np.linalg.qr(deviations(*chunk), "r"),
+            lambda *parts: np.linalg.qr(np.vstack(parts), "r"),
+            gram_rows(n_columns),
+        )
+        return upper.T
+
+    def _keeps_digits(self, covariance: Array) -> bool:
+        """Whether squaring the rows has left something of every direction that the noise does."""
+        variance = np.diag(covariance)
+        if np.all(self.least_variance >= _LEAST_VARIANCE * variance):
+            return True
+        sd = np.sqrt(variance + self.least_variance)
+        unit = np.where(sd > 0, sd, 1)
+        correlation = covariance / unit / unit[:, None]
+        np.fill_diagonal(correlation, 1 - _LEAST_VARIANCE)
+        return not linalg.lapack.dpotrf(correlation)[1]
 
     def thinned(self, moments: TermMoments, count: int) -> Array:
         """Return about `count` weighted deviations whose Gram matrix is near the covariance."""
@@ -102,20 +132,20 @@ class DrawTerm(Term):
         reach = np.cumsum(np.minimum(weights, 1 / count))
         kept = np.searchsorted(reach, np.arange(0.4142 / count, reach[-1], 1 / count))
         shares = np.maximum(weights[kept], 1 / count)
-        return _deviations(self.table.take(kept), moments.mean, shares)
+        return deviations(self.table.take(kept), moments.mean, shares)
 
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
-        def best(rows: Array) -> Array:
-            return rows[largest(-(rows @ direction), count)]
+        def best(rows: Chunk) -> Array:
+            return as_dense(rows[largest(-(rows @ direction), count)])
 
-        def part(rows: Array, log_prior: Array) -> Array:
+        def part(rows: Chunk, log_prior: Array) -> Array:
             possible = log_prior > -np.inf
             return best(rows if possible.all() else rows[possible])
 
         return self.table.fold(part, lambda *parts: best(np.vstack(parts)))
 
     def extent(self, rows: Array) -> Array:
-        sd = np.sqrt(self._variance()[rows])
+        sd = np.sqrt(self.variance(self.untilted)[rows])
         possible = np.flatnonzero(self.table.log_prior > -np.inf)
         # The first rows save a streamed table a pass, unless they are unlike the rest.
         for chosen in (possible[:_SAMPLE_ROWS], possible[:: 1 + len(possible) // _SAMPLE_ROWS]):
@@ -126,53 +156,43 @@ class DrawTerm(Term):
                 break
         return np.array([np.where(bulk > 0, np.minimum(sd, bulk), sd), ranked[0], ranked[-1]])
 
-    def _variance(self) -> Array:
+    def variance(self, moments: TermMoments) -> Array:
+        """Return the tilted variance of each column."""
         if self.eager:
-            return np.diag(self.untilted.detail)
-        mean = self.untilted.mean
+            return np.maximum(np.diag(moments.detail), 0)
 
-        def part(chunk: Array, log_prior: Array) -> Array:
-            deviations = chunk - mean
-            return np.exp(log_prior) @ np.square(deviations, out=deviations)
+        def part(rows: Chunk, mean: Array, probability: Array) -> Array:
+            return even_moments(rows, mean, probability[None], np.zeros((0, len(rows))))[0]
 
-        return self.table.fold(part, operator.iadd)
+        return self._fold_tilted(moments, part)
 
 
-def _log_weights(eta: Array | None, rows: Array, log_prior: Array) -> Array:
+def _log_weights(eta: Array | None, rows: Chunk, log_prior: Array) -> Array:
     return log_prior if eta is None else log_prior - rows @ eta
 
 
 def _exp_in_place(log_weights: Array) -> Array:
-    log_weights[log_weights < _LEAST_LOG_WEIGHT] = -np.inf
+    if not log_weights.min() >= _LEAST_LOG_WEIGHT:
+        log_weights[log_weights < _LEAST_LOG_WEIGHT] = -np.inf
     return np.exp(log_weights, out=log_weights)
 
 
-def _deviations(rows: Array, mean: Array, weights: Array) -> Array:
-    deviations = rows - mean
-    deviations *= np.sqrt(weights)[:, None]
-    return deviations
-
-
-def _gram(rows: Array) -> Array:
-    return rows.T @ rows
-
-
-def _sums(eta: Array | None, scatter: bool, keep: bool, rows: Array, log_prior: Array) -> _Sums:
+def _sums(eta: Array | None, eager: bool, keep: bool, rows: Chunk, log_prior: Array) -> _Sums:
     log_weights = _log_weights(eta, rows, log_prior)
     top = max(log_weights.max(), -1e300)
     weights = _exp_in_place(log_weights - top)
     total, weighted = weights.sum(), weights @ rows
-    gram = _gram(_deviations(rows, weighted / max(total, 1), weights)) if scatter else None
+    gram = scatter(rows, weighted / max(total, 1), weights) if eager else None
     return _Sums(top, total, weighted, gram, [log_weights] if keep else [])
 
 
 def _add_sums(first: _Sums, second: _Sums) -> _Sums:
     high, low = (first, second) if first.top >= second.top else (second, first)
     share = np.exp(low.top - high.top)
-    total, scatter = high.total + share * low.total, high.scatter
-    if scatter is not None and low.scatter is not None and low.total:
+    total, joint = high.total + share * low.total, high.scatter
+    if joint is not None and low.scatter is not None and low.total:
         gap = high.weighted / high.total - low.weighted / low.total
         between = np.outer(gap, gap * (high.total * low.total / total))
-        scatter = scatter + share * (low.scatter + between)
+        joint = joint + share * (low.scatter + between)
     weighted = high.weighted + share * low.weighted
-    return _Sums(high.top, total, weighted, scatter, first.log_weights + second.log_weights)
+    return _Sums(high.top, total, weighted, joint, first.log_weights + second.log_weights)

@@ -35,6 +35,8 @@ class InfeasibleError(MEEError):
         It suits only balances that share a unit.
     on_boundary : bool
         Whether the data can be met, but only by a distribution that has no density.
+    bounds : tuple of float or None
+        From `reweight`, where only its `bounds` cannot be met: wider ones that can.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class InfeasibleError(MEEError):
         half_width: float | None = None,
         half_widths: Array | None = None,
         on_boundary: bool = False,
+        bounds: tuple[float, ...] | None = None,
     ) -> None:
         super().__init__(message)
         self.certificate = certificate
@@ -55,6 +58,7 @@ class InfeasibleError(MEEError):
         self.half_width = half_width
         self.half_widths = half_widths
         self.on_boundary = on_boundary
+        self.bounds = bounds
 
 
 class LastState(NamedTuple):

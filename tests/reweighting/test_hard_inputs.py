@@ -156,20 +156,26 @@ def test_a_constant_column(solve, normal, value):
     assert caught.value.observations == ["column 1"]
 
 
-@pytest.mark.parametrize("case", ["largest", "empty", "rare", "face", "noise", "points", "limit"])
-def test_a_target_on_the_boundary_never_converges(solve, normal, dummies, case):
-    rare = (np.arange(N) == 5) * 1.0
-    columns, targets, noise = {
-        "largest": (normal[:1], normal[0].max(), 0),
-        "empty": ([dummies[0], normal[0]], [0, 0.5], 0),
-        "rare": ([rare, normal[0]], [0, 0.5], 0),
-        "face": ([dummies[0] + normal[0], dummies[1] - normal[0]], [0.75, 0.25], 0),
-        "noise": ([dummies[0], normal[0]], [-0.25, 0.5], 0.25),
-        "points": ([dummies[0]], -0.25, mee.Points.dist([-0.25, 0, 0.25])),
-        "limit": ([dummies[0], normal[0]], [0, -0.5], (0, np.inf)),
+@pytest.mark.parametrize("case", ["largest", "empty", "rare", "face", "limit"])
+def test_a_target_on_a_face_excludes_the_draws_off_it(solve, normal, dummies, case):
+    rare, mixed = (np.arange(N) == 5) * 1.0, [dummies[0] + normal[0], dummies[1] - normal[0]]
+    columns, targets, noise, kept = {
+        "largest": (normal[:1], normal[0].max(), 0, normal[0] == normal[0].max()),
+        "empty": ([dummies[0], normal[0]], [0, 0.5], 0, dummies[0] == 0),
+        "rare": ([rare, normal[0]], [0, 0.5], 0, rare == 0),
+        "face": (mixed, [0.75, 0.25], 0, dummies[0] + dummies[1] == 1),
+        "limit": ([dummies[0], normal[0]], [0, -0.5], (0, np.inf), dummies[0] == 0),
     }[case]
+    result = solve(columns, targets, noise)
+    np.testing.assert_array_equal(result.weights > 0, kept)
+    np.testing.assert_allclose(np.dot(columns, result.weights), targets, atol=1e-7)
+    assert result.excluded == N - kept.sum()
+
+
+@pytest.mark.parametrize("noise", [0.25, mee.Points.dist([-0.25, 0, 0.25])])
+def test_a_target_that_needs_the_very_end_of_its_noise_never_converges(solve, dummies, noise):
     with pytest.raises(mee.InfeasibleError) as caught:
-        solve(columns, targets, noise)
+        solve([dummies[0]], -0.25, noise)
     assert caught.value.on_boundary
 
 

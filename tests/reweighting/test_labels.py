@@ -121,7 +121,7 @@ def test_labelled_prior_weights():
         ({"predictions": CUBE.to_numpy()}, "dims chain and draw"),
         ({"predictions": CUBE.to_dataset(name="mu")}, "one variable"),
         ({"predictions": np.zeros((1, 20_001))}, "the limit is 20,000"),
-        ({"observed": {"a": 4, "b": 4, "d": 4}}, "differ at 'c'"),
+        ({"observed": {"a": 4, "b": 4, "d": 4}}, "name 'd'"),
         ({"observed": pd.Series(Y, ["a", "b", "d"])}, "no entry for 'c'"),
         ({"observed": [4, np.inf, 4]}, "column 'b' is infinite"),
         ({"observed": [np.nan] * 3}, "Every observation"),

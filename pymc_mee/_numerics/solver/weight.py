@@ -35,6 +35,7 @@ _PLAUSIBLE = 3.0  # sds of χ² above r; a plateau beyond it may hide a further 
 _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
+_TRACE = 1e-5  # of a degree of freedom; it shows a prior that is 1e5 times narrower than the rest
 _CLOSE = 0.02  # of the way from the least score up to the level
 _INSET = 0.1  # of a bracket, which every trial cuts by at least this share
 _LEAST_SPARE = 1e-12  # keeps the residual of a row that is fully absorbed finite
@@ -210,6 +211,8 @@ def _climb_to_least_chi2(solve_at: SolveAt, first: Rung) -> list[Rung]:
         is_flat = last.chi2 - chi2 < _LEVEL * _sd_of_chi2(chi2, count)
         if is_flat and chi2 < count + _PLAUSIBLE * np.sqrt(2 * count):
             break
+        if is_flat and _is_complete(rungs):
+            break
         flat = flat + decades if is_flat else 0.0
     return rungs
 
@@ -225,9 +228,14 @@ def _climb_past_least(
         stale += stride / (_PATIENCE if fitting or excess > least else _PLATEAU)
         stale *= excess >= -_LEVEL * least
         stride = decades if fitting else 1.0
-        if last.spare.sum() < _MORE_FITTED:
+        if last.spare.sum() < _MORE_FITTED or _is_complete(rungs):
             break
     return rungs
+
+
+def _is_complete(rungs: list[Rung]) -> bool:
+    """Whether the last step shows no trace of a direction that a greater weight would fit."""
+    return bool(abs(rungs[-2].spare.sum() - rungs[-1].spare.sum()) < _TRACE)
 
 
 def _step(solve_at: SolveAt, rungs: list[Rung], decades: float) -> bool:
