@@ -5,14 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.description import Description, Scales
+from pymc_mee._model.formula_data import ROWS, Encoding, as_table, encodings_of
 from pymc_mee._model.new_labels import NewLabels, estimated_along
 from pymc_mee._model.support import Givens
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_floats
 
 
@@ -28,11 +31,16 @@ def with_data(
     observed variable takes the shape of its mean, and keeps its own where the mean is broadcast.
     """
     overrides: Givens = dict(description.overrides)
+    if data and (encodings := encodings_of(description.data)):
+        table = as_table(data)
+        data = _encoded(description, encodings, table)
+        coords = {ROWS: table.index} | dict(coords or {})
     _check_names(description, data)
     labels = NewLabels(description, list(data), coords or {})
     dim: Any
     for dim, given in labels.coords.items():
-        if (own := description.axes.coords.get(dim)) is not None and tuple(own) != given:
+        own = description.axes.coords.get(dim)
+        if own is not None and not pd.Index(list(own)).equals(pd.Index(list(given))):
             _check_resizable(description, dim)
     data = {name: labels.pair(name, given) for name, given in data.items()}
     lengths = {dim: len(values) for dim, values in labels.coords.items()}
@@ -74,12 +82,21 @@ def with_data(
     return replace(changed, observations=observations)
 
 
+def _encoded(
+    description: Description, encodings: Mapping[str, Encoding], table: pd.DataFrame
+) -> dict[str, Array]:
+    """Return those data of a formula that the description uses, for the rows of a table."""
+    observed = (x.rv for x in description.observations.values())
+    used = sources([*observed, *description.deterministics.values()])
+    return {name: x(table) for name, x in encodings.items() if description.data[name] in used}
+
+
 def _check_names(description: Description, data: Mapping[str, Any]) -> None:
     if unknown := [name for name in data if name not in description.data]:
         known = ", ".join(f"'{key}'" for key in description.data) or "none"
         raise ModelError(
             f"'{unknown[0]}' is not a pm.Data variable of the model, which has: {known}. Hold the "
-            "inputs in pm.Data, or for a Bambi model pass `fit.sample()` to its own `predict`."
+            "inputs in pm.Data."
         )
 
 
@@ -105,7 +122,8 @@ def _read_values(description: Description, name: str, given: Any) -> Any:
         )
     if not values.size:
         raise ModelError(f"The new '{name}' is empty. Give it at least one value.")
-    if name in description.constant_data and not np.isfinite(values).all():
+    may_be_infinite = name in encodings_of(description.data) and not tensor.tag.encoding.columns
+    if name in description.constant_data and not (may_be_infinite or np.isfinite(values).all()):
         kind = "missing" if np.isnan(values).any() else "infinite"
         raise ModelError(f"The new '{name}' has {kind} values. Replace them or drop their rows.")
     if not tensor.dtype.startswith("float") and np.any(values % 1):
