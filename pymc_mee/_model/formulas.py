@@ -55,7 +55,9 @@ def from_bambi(spec: Any) -> Model:
     replaced |= rewriter.limits(variables[_name(spec.response_term)], design)
     with model_from_fgraph(_with_replaced(graph, replaced), mutate_fgraph=True) as model:
         for data in rewriter.data:
-            model.register_data_var(data, (ROWS, None)[: data.ndim])
+            columns = {f"{data.name}_column": range(width) for width in data.type.shape[1:]}
+            model.add_coords(columns)
+            model.register_data_var(data, (ROWS, *columns))
         for name, part in centered.items():
             level = model[name + _CENTERED]
             slopes = [model[_name(term)] for term in part.component.common_terms.values()]

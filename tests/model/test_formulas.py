@@ -58,7 +58,7 @@ def test_folds_pair_with_the_index_of_the_table(center):
 def panel():
     rng, size = np.random.default_rng(1), 90
     table = pd.DataFrame({"x": rng.normal(3, 1, size), "z": rng.uniform(1, 2, size)})
-    table = table.assign(arm=rng.choice(list("abc"), size), unit=np.arange(size) % 6)
+    table = table.assign(arm=pd.Categorical(rng.choice(list("abc"), size)), unit=np.arange(size) % 6)
     signal = 0.5 * (table["x"] - 3) + rng.normal(0, 0.5, 6)[table["unit"]]
     table = table.assign(y=1 + signal + rng.normal(0, 0.3, size), signal=signal)
     return table.set_axis([f"row {row}" for row in range(size)])
@@ -139,9 +139,8 @@ def test_marginal_effects_agree_with_the_summary(mixed):
     draws, row = fit.sample(1000, of="estimate", random_seed=0), fit.summary().loc["x"]
     at = {"arm": ["a"], "unit": [0]}
     slope = bambi.interpret.slopes(model, draws, "x", at, use_hdi=False, prob=0.95).summary
-    np.testing.assert_allclose(
-        slope.iloc[0, -3:].astype(float), [row.estimate, row.lower, row.upper], atol=row.stderr / 4
-    )
+    expected = row.estimate + np.array([0, -1.96, 1.96]) * row.stderr
+    np.testing.assert_allclose(slope.iloc[0, -3:].astype(float), expected, atol=0.15 * row.stderr)
 
 
 def test_a_model_is_built_again_after_its_priors_change():
