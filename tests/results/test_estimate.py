@@ -6,7 +6,7 @@ import pymc as pm
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
-from scipy import optimize
+from scipy import optimize, special
 
 import pymc_mee as mee
 
@@ -242,3 +242,30 @@ def test_thousands_of_offsets_need_no_dense_matrix():
     tracemalloc.stop()
     assert rate == pytest.approx(0.8, abs=0.03)
     assert peak < 8 * 3000 * len(x) / 2
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial", "gamma"])
+def test_under_a_likelihood_the_estimate_is_nearest_in_kl(family):
+    t, rng = np.linspace(0, 10, 60), np.random.default_rng(1)
+    true = 9 * np.exp(-0.6 * t) + 0.7
+    with pm.Model():
+        mu = pm.Uniform("a", 0, 14) * pt.exp(-pm.Uniform("b", 0, 3) * t) + pm.Uniform("c", 0.1, 5)
+        if family == "poisson":
+            pm.Poisson("y", mu, observed=rng.poisson(true))
+        elif family == "binomial":
+            pm.Binomial("y", 20, mu / 20, observed=rng.binomial(20, true / 20))
+        else:
+            pm.Gamma("y", 4, 4 / mu, observed=rng.gamma(4, true / 4))
+        result = mee.fit(random_seed=0)
+    fitted = result.fitted["y"].to_numpy()
+
+    def divergence(p):
+        mean = p[0] * np.exp(-p[1] * t) + p[2]
+        if family == "gamma":
+            return np.sum(fitted / mean - np.log(fitted / mean) - 1)
+        misses = special.kl_div(20 - fitted, 20 - mean) * (family == "binomial")
+        return np.sum(special.kl_div(fitted, mean) + misses)
+
+    options = {"xatol": 1e-8, "fatol": 1e-14}
+    nearest = optimize.minimize(divergence, [9, 0.6, 0.7], method="Nelder-Mead", options=options).x
+    np.testing.assert_allclose(values(result.estimate), nearest, rtol=1e-5)

@@ -1,6 +1,6 @@
 """The curve nearest to E[φ] within one independent block, as a problem of least squares."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +8,10 @@ import numpy as np
 from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
 from pymc_mee._fitting.least_squares import LeastSquares
 from pymc_mee._numerics.integration.integrand import even_points
+from pymc_mee._numerics.laws.classes import Choices
+from pymc_mee._numerics.laws.expansion import Expansion, expansions
+from pymc_mee._numerics.laws.links import Loss
+from pymc_mee._numerics.laws.outcomes import Amounts, Counts, Trials
 from pymc_mee._numerics.problem import Curve, Factor, Linear
 from pymc_mee._numerics.solver import Ensemble, Solution
 from pymc_mee._numerics.solver.blocks import Block
@@ -79,7 +83,7 @@ class Projection:
     """Least squares between a block's curve and its E[φ], in noise units.
 
     A restriction has no noise, so it outweighs every noisy row. A slack inequality counts only
-    where the curve breaks it.
+    where the curve breaks it. Under a likelihood, twice the KL divergence replaces the square.
     """
 
     def __init__(self, solution: Solution, block: Block) -> None:
@@ -98,7 +102,9 @@ class Projection:
         self.ceiling = np.where(self.slack, problem.observed[rows] - noise.lower, self.target)
 
         variation, weights = self._variation(), problem.weights[rows]
-        self.sd = np.where(hard, np.inf, noise.scale / np.sqrt(weights / weights.mean()))
+        self.weights = weights / weights.mean()
+        self.sd = np.where(hard, np.inf, noise.scale / np.sqrt(self.weights))
+        self.divergences = [(at, _divergence(law)) for at, law in expansions(noise)]
         signal = np.linalg.norm(variation / self.sd) or 1.0
         self.sd[hard] = np.where(variation > 0, variation, np.inf)[hard] / signal
         self.pull = np.sqrt(_TIE_BREAK * np.clip(signal, 1, 1e7)) * min(signal, 1)
@@ -121,7 +127,14 @@ class Projection:
         def loss(values: Array) -> tuple[Array, Array, Array]:
             residuals = np.clip(values, self.floor, self.ceiling) - values
             weights = ~(self.slack & (residuals == 0)) / sd**2
-            return weights * residuals**2, residuals, weights
+            costs = weights * residuals**2
+            for rows, divergence in self.divergences:
+                share = self.weights[rows] / (easing * self.pull) ** 2
+                for at, curve in enumerate(values[:, rows]):
+                    value, slope, curvature = divergence(curve)
+                    costs[at, rows], weights[at, rows] = 2 * share * value, share * curvature
+                    residuals[at, rows] = -slope / curvature
+            return costs, residuals, weights
 
         return LeastSquares(
             self.curve, self.axes, self.target, np.where(self.slack, np.inf, sd), loss
@@ -171,6 +184,25 @@ class Projection:
             [design] = self.axes.linearized(self.curve, point[None])[1]
             held &= np.sqrt((design * design).T @ (~self.slack / self.sd**2)) * room < 1
         return self.axes.parameters[held]
+
+
+def _divergence(law: Expansion) -> Callable[[Array], Loss]:
+    """Return the KL divergence from the outcomes' law at E[φ] to that at a curve.
+
+    In an exponential family it is the loss of the expected outcome, less its least value. For
+    the others, the excess of the observed loss over its tangent stands in.
+    """
+    outcome, point = law.outcome, law.point
+    if isinstance(outcome, Counts | Trials | Amounts | Choices):
+        outcome = outcome.observing(outcome.mean(point))
+    least = Expansion(outcome, point).loss
+
+    def divergence(curve: Array) -> Loss:
+        value, slope, curvature = Expansion(outcome, curve).loss
+        excess = value - least.value - least.slope * (curve - point)
+        return Loss(excess, slope - least.slope, curvature)
+
+    return divergence
 
 
 def _within(curve: Curve, block: Block) -> Curve:
