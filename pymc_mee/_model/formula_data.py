@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -91,6 +91,12 @@ def trials_encoding(response: Any, design: Any) -> Encoding:
     trials = response.components[0].call.args[1]
     columns = [name for name in design.data.columns if name == getattr(trials, "name", None)]
     return Encoding(response.name, columns, partial(_evaluate, _detached(response, design), ()))
+
+
+def total_encoding(response: Any, design: Any) -> Encoding:
+    """Return the encoding of the sum of the counts in a multinomial response."""
+    counts = term_encoding(response, design, (-1,))
+    return replace(counts, function=lambda table: counts.function(table).sum(axis=1))
 
 
 def constant_encoding(label: str, value: float) -> Encoding:

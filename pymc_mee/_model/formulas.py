@@ -1,13 +1,21 @@
 """The PyMC model behind a Bambi formula."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pymc import Binomial, Deterministic, Model
+from pymc import Binomial, CustomDist, Deterministic, Model, Multinomial
 from pymc.distributions.censored import CensoredRV
-from pymc.model.fgraph import fgraph_from_model, model_free_rv, model_from_fgraph
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.model.fgraph import (
+    fgraph_from_model,
+    model_deterministic,
+    model_free_rv,
+    model_from_fgraph,
+)
+from pytensor.compile.builders import SymbolicOp
 from pytensor.graph.basic import Variable
 from pytensor.graph.fg import FunctionGraph
 
@@ -19,6 +27,7 @@ from pymc_mee._model.formula_data import (
     group_encoding,
     refusal,
     term_encoding,
+    total_encoding,
     trials_encoding,
 )
 from pymc_mee._utils.typing import Array
@@ -50,10 +59,17 @@ def from_bambi(spec: Any) -> Model:
         graph.replace(variables[name], renamed)
         variables[name] = renamed
 
-    design, rewriter = parts[spec.family.likelihood.parent].component.design, _Rewriter(variables)
-    replaced = {copies[part.output]: rewriter.predictor(part) for part in parts.values()}
-    replaced |= rewriter.limits(variables[_name(spec.response_term)], design)
-    with model_from_fgraph(_with_replaced(graph, replaced), mutate_fgraph=True) as model:
+    design = parts[spec.family.likelihood.parent].component.design
+    _redefine_as_in_results(spec, graph, variables)
+
+    rewriter = _Rewriter(variables)
+    replaced = rewriter.limits(variables[_name(spec.response_term)], design)
+    for part in parts.values():
+        if isinstance(part.output, Variable):
+            replaced |= _with_first_class(graph, copies[part.output], rewriter.predictor(part))
+    weighted = partial(_weighted, spec) if spec.response_term.is_weighted else None
+    changed = _with_replaced(graph, replaced, weighted)
+    with model_from_fgraph(changed, mutate_fgraph=True) as model:
         for data in rewriter.data:
             columns = {f"{data.name}_column": range(width) for width in data.type.shape[1:]}
             model.add_coords(columns)
@@ -70,6 +86,27 @@ def from_bambi(spec: Any) -> Model:
     for rv in model.observed_RVs:  # Bambi numbers the rows; note their index, as `Balance` does
         model.rvs_to_values[rv].tag.labels = [design.data.index]
     return model
+
+
+def _redefine_as_in_results(spec: Any, graph: Any, variables: dict[str, Variable]) -> None:
+    """Give Deterministics the form that they have in Bambi's results, which its `predict` needs."""
+
+    def redefine(name: str, value: Variable, dims: Sequence[str]) -> None:
+        old, variables[name] = variables[name], variables[name].owner.inputs[0]
+        graph.add_output(model_deterministic(value, name, *dims), import_missing=True)
+        graph.replace(old, variables[name])
+
+    parent, dims = (
+        spec.parameters[spec.family.likelihood.parent],
+        spec.backend.model.named_vars_to_dims,
+    )
+    if "threshold" in spec.family.likelihood.params:  # the model has the thresholds' probabilities
+        node = variables[_name(spec.response_term)].owner.inputs[0].owner
+        redefine(_name(parent), node.op.dist_params(node)[0], dims[_name(parent)])
+    for name in map(_name, parent.group_specific_terms.values()):
+        has_classes = len(dims[name]) == 2 and dims[name][1] in spec.response_term.coords
+        if has_classes and spec.backend.model[name] in spec.backend.model.deterministics:
+            redefine(name, variables[name].owner.inputs[0].T, dims[name][::-1])
 
 
 class _Rewriter:
@@ -127,10 +164,13 @@ class _Rewriter:
     def limits(self, observed: Variable, design: Any) -> dict[Variable, Variable]:
         """Return data in place of the trials or the censoring of the `observed` variable."""
         node, response = observed.owner.inputs[0].owner, design.response.term.term
-        if isinstance(node.op, Binomial):
-            trials = node.op.dist_params(node)[0]
-            values = design.response.design_matrix[:, 1]
-            return {trials: self._data("trials", values, trials_encoding(response, design))}
+        if isinstance(node.op, Binomial | Multinomial):
+            trials, readings = node.op.dist_params(node)[0], design.response.design_matrix
+            if isinstance(node.op, Binomial):
+                values, encoding = readings[:, 1], trials_encoding(response, design)
+            else:
+                values, encoding = readings.sum(axis=1), total_encoding(response, design)
+            return {trials: self._data("trials", values, encoding)}
         if not isinstance(node.op, CensoredRV):
             return {}
         # Bambi's limits are the censored readings themselves, so new rows have none.
@@ -144,14 +184,44 @@ _NO_HSGP = refusal(
 )
 
 
-def _with_replaced(graph: Any, replaced: Mapping[Variable, Variable]) -> FunctionGraph:
-    """Return a model's graph with some tensors replaced by others, whose length may be unknown."""
+def _with_first_class(graph: Any, old: Variable, predictor: Any) -> dict[Variable, Variable]:
+    """Pair a predictor with what it replaces. For classes, that has a column of zeros in front."""
+    if predictor.ndim == 1:
+        return {old: predictor}
+    [(broadcast, _)] = graph.clients[old]
+    [(padding, _)] = graph.clients[broadcast.out]
+    return {padding.out: pt.concatenate([pt.zeros_like(predictor[:, :1]), predictor], axis=1)}
+
+
+def _weighted(spec: Any, size: Variable, *inputs: Variable) -> Any:
+    """Return Bambi's weighted likelihood on other inputs, the last of which is its generator."""
+    from bambi.backend import utils  # type: ignore[import-untyped]
+
+    family = utils.get_distribution_from_likelihood(spec.family.likelihood)
+    logp = partial(utils.make_weighted_logp(family), weights=spec.response_term.data[:, 1])
+    return CustomDist.dist(*inputs[:-1], dist=utils.create_cdist(family), logp=logp, size=size)
+
+
+def _with_replaced(
+    graph: Any, replaced: Mapping[Variable, Variable], custom: Callable[..., Any] | None
+) -> FunctionGraph:
+    """Return a model's graph with some tensors replaced by others, whose length may be unknown.
+
+    A `CustomDist` holds the lengths of its inputs, and keeps them unless `custom` makes it anew.
+    """
     new = dict(replaced)
     for node in graph.toposort():
         if any(x in new for x in node.inputs):
             inputs = [new.get(x, x) for x in node.inputs]
-            outputs = node.clone_with_new_inputs(inputs, strict=False).outputs
-            new = dict(zip(node.outputs, outputs, strict=True)) | new
+            if isinstance(node.op, CustomSymbolicDistRV):
+                kept = (x.type.filter_variable(y) for x, y in zip(node.inputs, inputs, strict=True))
+                outputs = (custom(*inputs).owner if custom else node.op.make_node(*kept)).outputs
+            elif isinstance(node.op, SymbolicOp):
+                outputs = node.op(*inputs, return_list=True)
+            else:
+                outputs = node.op.make_node(*inputs).outputs
+            for old, fresh in zip(node.outputs, outputs, strict=True):
+                new.setdefault(old, fresh)
     changed: Any = FunctionGraph(outputs=[new.get(x, x) for x in graph.outputs], clone=False)
     changed._coords, changed._dim_lengths = graph._coords, graph._dim_lengths
     return changed

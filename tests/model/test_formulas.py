@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import statsmodels.api as sm
+from scipy import special
 
 import pymc_mee as mee
 
@@ -58,7 +60,9 @@ def test_folds_pair_with_the_index_of_the_table(center):
 def panel():
     rng, size = np.random.default_rng(1), 90
     table = pd.DataFrame({"x": rng.normal(3, 1, size), "z": rng.uniform(1, 2, size)})
-    table = table.assign(arm=pd.Categorical(rng.choice(list("abc"), size)), unit=np.arange(size) % 6)
+    table = table.assign(
+        arm=pd.Categorical(rng.choice(list("abc"), size)), unit=np.arange(size) % 6
+    )
     signal = 0.5 * (table["x"] - 3) + rng.normal(0, 0.5, 6)[table["unit"]]
     table = table.assign(y=1 + signal + rng.normal(0, 0.3, size), signal=signal)
     return table.set_axis([f"row {row}" for row in range(size)])
@@ -154,3 +158,92 @@ def test_rows_that_bambi_drops_lose_their_labels():
     table = PANEL.assign(x=PANEL["x"].mask(PANEL.index == "row 0"))
     folds = mee.fit(bambi.Model("y ~ x", table, dropna=True)).loo(table["unit"].iloc[:0:-1]).folds
     assert pd.crosstab(folds["y"].to_numpy(), table["unit"].to_numpy()[1:]).gt(0).sum().max() == 1
+
+
+def outcomes():
+    rng, signal = np.random.default_rng(2), PANEL["signal"]
+    trials, latent = rng.integers(5, 20, len(PANEL)), signal + rng.logistic(size=len(PANEL))
+    return PANEL.assign(
+        trials=trials,
+        hits=rng.binomial(trials, special.expit(signal)),
+        count=rng.poisson(PANEL["z"] * np.exp(signal)),
+        answer=pd.Categorical(np.where(latent > 0, "yes", "no")),
+        rank=pd.Categorical(np.digitize(latent, [-1, 1]), ordered=True),
+        weight=rng.integers(1, 4, len(PANEL)),
+        reading=np.maximum(PANEL["y"], 0.7),
+        cut=pd.Categorical(np.where(PANEL["y"] < 0.7, "left", "none")),
+    )
+
+
+OUTCOMES = outcomes()
+POISSON, BINOMIAL = sm.families.Poisson(), sm.families.Binomial()
+
+
+@pytest.mark.parametrize(
+    ("formula", "family", "y", "options"),
+    [
+        ("answer[yes] ~ x", "bernoulli", 1.0 * (OUTCOMES["answer"] == "yes"), {"family": BINOMIAL}),
+        (
+            "p(hits, trials) ~ x",
+            "binomial",
+            np.c_[OUTCOMES["hits"], OUTCOMES["trials"] - OUTCOMES["hits"]],
+            {"family": BINOMIAL},
+        ),
+        (
+            "count ~ x + offset(np.log(z))",
+            "poisson",
+            OUTCOMES["count"],
+            {"family": POISSON, "exposure": OUTCOMES["z"]},
+        ),
+        (
+            "weighted(count, weight) ~ x",
+            "poisson",
+            OUTCOMES["count"],
+            {"family": POISSON, "freq_weights": OUTCOMES["weight"]},
+        ),
+        ("weighted(y, weight) ~ x", "gaussian", PANEL["y"], {"var_weights": OUTCOMES["weight"]}),
+    ],
+)
+def test_families_agree_with_statsmodels(formula, family, y, options):
+    wide = bambi.Prior("Normal", mu=0, sigma=100)
+    fit = mee.fit(bambi.Model(formula, OUTCOMES, family, {"Intercept": wide, "x": wide}))
+    expected = sm.GLM(y, sm.add_constant(PANEL["x"]), **options).fit()
+    found = fit.summary(["Intercept", "x"])["estimate"].to_numpy()
+    np.testing.assert_allclose((found - expected.params) / expected.bse, 0, atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:DataTree.ds is deprecated", "ignore:The intercept is omitted")
+@pytest.mark.parametrize(
+    ("formula", "family"),
+    [
+        ("p(hits, trials) ~ x", "binomial"),
+        ("arm ~ x + (1|unit)", "categorical"),
+        ("counts(hits, count, weight) ~ x", "multinomial"),
+        ("rank ~ x", "cumulative"),
+        ("censored(reading, cut) ~ x", "gaussian"),
+        ("weighted(count, weight) ~ x", "poisson"),
+    ],
+)
+def test_families_take_new_rows(formula, family):
+    model, rows = bambi.Model(formula, OUTCOMES, family), OUTCOMES.iloc[[4, 1]]
+    fit, parent = mee.fit(model, random_seed=0), model.family.likelihood.parent
+    table, draws = fit.summary(parent, data=rows), fit.sample(200, of="estimate", random_seed=0)
+    theirs = model.predict(draws, data=rows, inplace=False)["posterior"][parent].mean(SAMPLES)
+    np.testing.assert_allclose(
+        (theirs.to_numpy().ravel() - table["estimate"]) / table["stderr"], 0, atol=0.3
+    )
+    [name] = draws["observed_data"].data_vars
+    assert fit.predict(rows, draws=5)["predictions"][name].sizes["__obs__"] == 2
+
+
+def test_new_rows_have_their_own_trials_and_no_censoring():
+    fit = mee.fit(bambi.Model("p(hits, trials) ~ x", OUTCOMES, "binomial"))
+    means = fit.summary(data={"x": 3.0, "trials": [1, 50]})["estimate"].to_numpy()
+    share = fit.summary("p", data={"x": 3.0})["estimate"].item()
+    np.testing.assert_allclose(means, [share, 50 * share])
+
+    fit = mee.fit(bambi.Model("censored(reading, cut) ~ x", OUTCOMES))
+    [drawn] = fit.predict(OUTCOMES, of="estimate", var_names=list(fit.fitted))[
+        "predictions"
+    ].values()
+    assert (drawn.min(SAMPLES) < 0.7)[(OUTCOMES["cut"] == "left").to_numpy()].all()
