@@ -8,6 +8,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
+from pymc.distributions.timeseries import AutoRegressiveRV
 from pymc.pytensorf import compile as compile_random
 from pymc.pytensorf import find_rng_nodes, reseed_rngs
 from pytensor.graph.basic import Variable
@@ -16,12 +17,14 @@ from pytensor.tensor.random.type import RandomType
 from pymc_mee._bayes.likelihoods import require_densities
 from pymc_mee._distributions.balance import Balance, balance_parts
 from pymc_mee._distributions.balance_ops import BalanceRV
+from pymc_mee._graphs.inverse_links import ordered_link
 from pymc_mee._graphs.tracing import Trace, evaluate, trace
 from pymc_mee._graphs.traversal import random_sources, rebuild
 from pymc_mee._model.layout import Layout
 from pymc_mee._model.read import in_own_order
 from pymc_mee._model.snapshot import Snapshot
 from pymc_mee._utils.axes import Axes
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array
 
@@ -37,7 +40,7 @@ class HeldOutModel:
         self.rows = Layout({name: x.shape for name, x in values.items()}, axes)
         self.observed = self.rows.join(values)
         names = {rv: name for name, rv in source.observed.items()}
-        likelihoods = {}
+        self.likelihoods = likelihoods = dict[str, Variable]()
 
         def detach(old: Variable, new: Variable) -> Variable:
             if old in names:
@@ -57,11 +60,21 @@ class HeldOutModel:
             self.model.register_rv(copies[rv], name)
         for name, rv in likelihoods.items():
             rv.name = None
+            if isinstance(rv.owner.op, AutoRegressiveRV | pm.Multinomial):
+                raise ModelError(
+                    f"The posterior cannot be refitted without single entries of '{name}', which "
+                    "depend on each other. Write it as a pm.Normal about its lags, or as a "
+                    "pm.Categorical with one row for each choice."
+                )
             mu, noise = balance_parts(rv) if isinstance(rv.owner.op, BalanceRV) else (0.0, rv)
             noise = half_widths[name] if isinstance(noise, str) else noise
             balance = Balance.dist(mu, noise=noise, shape=values[name].shape)
             self.model.register_rv(balance, name, observed=self._data[name])
-        require_densities(self.model)
+        balances = [k for k, rv in likelihoods.items() if isinstance(rv.owner.op, BalanceRV)]
+        require_densities(self.model[name] for name in balances)
+        self.is_unordered = (
+            self.rows.join({k: _is_unordered(x) for k, x in likelihoods.items()}) > 0
+        )
         shapes = evaluate([rv.shape for rv in self.model.free_RVs])
         self.free = Layout(dict(zip(source.free, map(tuple, shapes), strict=True)), axes)
 
@@ -109,3 +122,7 @@ class HeldOutModel:
                 yield from self._parameters(x)
             elif parents:
                 yield x
+
+
+def _is_unordered(rv: Variable) -> bool:
+    return isinstance(rv.owner.op, pm.Categorical) and ordered_link(rv.owner.inputs[-1]) is None

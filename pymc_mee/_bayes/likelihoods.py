@@ -12,6 +12,7 @@ from pytensor.xtensor.vectorization import XRV
 
 from pymc_mee._distributions.balance import Balance, balance_parts
 from pymc_mee._distributions.balance_ops import AutoBalanceRV, BalanceRV, missing_density
+from pymc_mee._distributions.families import family_of
 from pymc_mee._distributions.missing import gaps_under
 from pymc_mee._distributions.points import PointsRV
 from pymc_mee._graphs.tracing import evaluate
@@ -22,9 +23,9 @@ from pymc_mee._model.support import constrains
 from pymc_mee._utils.errors import ModelError
 
 
-def require_densities(model: pm.Model) -> None:
+def require_densities(observed: Iterable[Variable]) -> None:
     """Refuse exact, one-sided and discrete noise, under which there is no posterior density."""
-    for rv in model.observed_RVs:
+    for rv in observed:
         if not isinstance(rv.owner.op, BalanceRV):
             continue
         _, noise = balance_parts(rv)
@@ -73,6 +74,11 @@ def without_undefined_imputations(model: pm.Model) -> pm.Model:
     for name in (name for name in names if name in whole.observed):
         [values] = evaluate([whole.values[name]])
         whole.observed[name].name = name
+        if not family_of(whole.observed[name]).moving:
+            raise ModelError(
+                f"Some missing observations of '{name}' have missing predictors too, so PyMC "
+                "cannot impute them. Drop those rows."
+            )
         mu, noise = split_likelihood(whole.observed[name], np.isnan(values))
         model.deterministics.remove(model.named_vars.pop(name))
         for suffix, group in (("_observed", model.observed_RVs), ("_unobserved", model.free_RVs)):

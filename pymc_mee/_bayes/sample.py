@@ -97,7 +97,7 @@ def sample_bayes(
     model = resolve_model(model)
     draws, chains = check_count("draws", draws), check_count("chains", chains)
     rng = random_generator(random_seed)
-    require_densities(model)
+    require_densities(model.observed_RVs)
     half_widths = {}
     if names := automatic(model):
         scales = fit(model, random_seed=random_seed, progressbar=bool(progressbar)).scales

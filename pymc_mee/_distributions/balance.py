@@ -20,9 +20,15 @@ from pymc_mee._distributions.balance_inputs import (
     is_auto,
     laid_out,
     paired,
+    read_instruments,
     read_observed,
 )
-from pymc_mee._distributions.balance_ops import AutoBalanceRV, IntervalBalanceRV, LawBalanceRV
+from pymc_mee._distributions.balance_ops import (
+    AutoBalanceRV,
+    InstrumentedMean,
+    IntervalBalanceRV,
+    LawBalanceRV,
+)
 from pymc_mee._graphs.noise_bounds import bounds_of
 from pymc_mee._graphs.traversal import has_named_dims, is_distribution
 from pymc_mee._utils.axes import Axes
@@ -62,6 +68,10 @@ class Balance(Distribution):
         it adds no balance, and still gets a prediction.
     dims : str or tuple of str, optional
         The model's dimensions that the data lie along.
+    instruments : array_like, optional
+        Z, with a row for each observation and a column for each instrument, the exogenous
+        predictors and the constant among them. Only the moments Zᵀ(y − E[μ] − E[ξ]) are then
+        balanced, and there is no logp. Labelled rows pair by label.
 
     Examples
     --------
@@ -72,7 +82,16 @@ class Balance(Distribution):
     ...     y = mee.Balance("y", slope * x, noise=0.2, observed=[0.1, 1.9, 4.1])
     """
 
-    def __new__(cls, name: str, mu: Any, *, noise: Any, observed: Any, dims: Any = None) -> Any:
+    def __new__(
+        cls,
+        name: str,
+        mu: Any,
+        *,
+        noise: Any,
+        observed: Any,
+        dims: Any = None,
+        instruments: Any = None,
+    ) -> Any:
         """Check everything that can be seen now, and only then add the variable to the model."""
         model = pm.modelcontext(None)
         if model.name_for(name) in model.named_vars or model.name_for(name) in model.coords:
@@ -95,6 +114,14 @@ class Balance(Distribution):
         if dims is not None:
             shape = tuple(model.dim_lengths[dim] for dim in dims)
         noise = checked_noise(name, noise, values, axes)
+        if instruments is not None:
+            if is_auto(noise):
+                raise ModelError(
+                    f"'{name}' has instruments, so its noise cannot be \"auto\". Give a "
+                    "half-width, or a Normal `.dist()` with a free scale."
+                )
+            columns = read_instruments(name, instruments, axes, values.shape)
+            mu = InstrumentedMean.of(mu.astype("floatX"), columns)
         return super().__new__(cls, name, mu, noise=noise, observed=data, dims=dims, shape=shape)
 
     @classmethod

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+import xarray as xr
 from pytensor.graph.basic import Variable
 from pytensor.tensor import TensorVariable
 
@@ -16,12 +17,23 @@ from pymc_mee._distributions.noise import bounds_law
 from pymc_mee._distributions.parameters import flatten
 from pymc_mee._graphs.noise_bounds import align_noise, bounds_of
 from pymc_mee._graphs.tracing import evaluate
-from pymc_mee._graphs.traversal import has_named_dims, is_distribution, random_sources
+from pymc_mee._graphs.traversal import has_named_dims, is_distribution, plain, random_sources
 from pymc_mee._utils.axes import Axes, Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.labels import Aligned, places_of
+from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array, Label
-from pymc_mee._utils.user_data import as_tensor, check_aligned, in_order, labels_of, refuse_infinite
+from pymc_mee._utils.user_data import (
+    as_columns,
+    as_floats,
+    as_tensor,
+    check_aligned,
+    in_memory,
+    in_order,
+    is_frame,
+    labels_of,
+    refuse_infinite,
+)
 
 
 def is_auto(noise: Any) -> bool:
@@ -178,3 +190,23 @@ def _as_broadcastable(end: Any, shape: Shape) -> Any:
     [own] = evaluate([end.shape])
     axes = [axis for axis in range(-len(own), 0) if own[axis] != shape[axis]]
     return pt.specify_broadcastable(end, *(axis + len(own) for axis in axes))
+
+
+def read_instruments(name: str, given: Any, axes: Axes, shape: Shape) -> Variable:
+    """Return the instruments, with their rows in the order of the observations."""
+    what, given = f"The instruments of '{name}'", in_memory(given)
+    if isinstance(given, Variable):
+        if random_sources([given]):
+            raise ModelError(f"{what} depend on a random variable. Give data only.")
+        return plain([given])[0]
+    if is_frame(given):
+        columns = list(as_columns(given, "instruments").values())
+    elif isinstance(given, xr.DataArray) and given.ndim > len(shape):
+        own = [dim for dim in given.dims if dim not in axes.dims_of(name, shape)][-1]
+        columns = [given.isel({own: at}, drop=True) for at in range(given.sizes[own])]
+    elif np.ndim(given) > len(shape):
+        return pt.constant(as_floats(dense(given), what).copy())
+    else:
+        columns = [given]
+    aligned = [as_floats(axes.align(x, name, shape, what).values, what) for x in columns]
+    return pt.constant(np.stack(aligned, axis=-1) if aligned else np.zeros((*shape, 0)))

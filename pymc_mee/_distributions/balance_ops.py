@@ -14,7 +14,9 @@ from pymc.distributions.shape_utils import (
 )
 from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
+from pytensor.compile.builders import OpFromGraph
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_mee._distributions.missing import differentiable
@@ -22,6 +24,35 @@ from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._utils.errors import ModelError
 
 _WHOLE = 1e-9  # the rounding that subtracting the mean may leave on a count
+
+
+class InstrumentedMean(OpFromGraph):
+    """A mean, unchanged, that carries its instruments through every copy of the model."""
+
+    @classmethod
+    def of(cls, mu: TensorVariable, instruments: TensorVariable) -> TensorVariable:
+        inputs = [mu.type(), instruments.type()]
+        return cls(inputs, [inputs[0].copy()], inline=True, on_unused_input="ignore")(
+            mu, instruments
+        )
+
+
+def split_instruments(mu: Any) -> tuple[Any, Any]:
+    """Return a Balance's mean by itself, and its instruments or None."""
+    inner = mu
+    while isinstance(inner.owner_op, DimShuffle):
+        [inner] = inner.owner.inputs
+    if isinstance(inner.owner_op, InstrumentedMean):
+        return inner.owner.inputs[0], inner.owner.inputs[1]
+    return mu, None
+
+
+def _refuse_instruments(mu: Any) -> None:
+    if split_instruments(mu)[1] is not None:
+        raise ModelError(
+            "A Balance with instruments states only moments, and so has no logp. Use pymc_mee.fit, "
+            "or for a posterior model the endogenous variables too."
+        )
 
 
 class BalanceRV(SymbolicRandomVariable):
@@ -105,6 +136,7 @@ def missing_density(rv_op: Any, lower: Any, upper: Any) -> str | None:
 @_logprob.register(IntervalBalanceRV)
 def _interval_logp(op: Any, values: Any, *inputs: Any, **kwargs: Any) -> TensorVariable:
     [value], (_, _, mu, lower, upper) = values, inputs
+    _refuse_instruments(mu)
     if kind := missing_density(op, lower, upper):
         name = f" '{value.name}'" if value.name else ""
         raise ModelError(
@@ -117,6 +149,7 @@ def _interval_logp(op: Any, values: Any, *inputs: Any, **kwargs: Any) -> TensorV
 
 @_logprob.register(LawBalanceRV)
 def _law_logp(op: Any, values: Any, mu: Any, noise: Any, **kwargs: Any) -> TensorVariable:
+    _refuse_instruments(mu)
     [value], mu = values, differentiable(mu)
     missing = pt.isnan(value)
     # A stand-in for each missing residual keeps the gradient finite.

@@ -40,7 +40,7 @@ class Evidence:
         self.log_prior = SpreadPrior(self.rescaling)
         self.is_linear = not self.rescaling.reference.factors
         self.anchor = np.zeros(0)  # the least-squares fit, in `Coordinates`
-        self.use_saddlepoint = bool(description.likelihoods)
+        self.use_saddlepoint = bool(description.likelihoods or description.instruments)
         self._anchor_ratio = np.ones(description.parameters.size)
         self._tangent = linear_tangent(self.rescaling.reference) if self.is_linear else None
         self._solution: Solution | None = None
@@ -49,7 +49,7 @@ class Evidence:
     @cached_property
     def is_gaussian(self) -> bool:
         """Whether the saddlepoint would add nothing to the Normal laws of the same variances."""
-        if self.description.likelihoods:
+        if self.description.likelihoods or self.description.instruments:
             return False
         rescaling = self.rescaling
         normal_noise = is_normal(rescaling.noise(rescaling.start))
@@ -117,6 +117,18 @@ class Evidence:
     def _coordinates_of(self, curve: Curve, point: Array) -> Coordinates:
         prior = self.description.prior(self.rescaling.space.scales(point))
         return Coordinates(curve, prior, self.description.random_effects)
+
+    def _anchor_values(self, point: Array) -> Array:
+        """Return θ at the least-squares fit."""
+        curve = self.rescaling.curve(point)
+        coordinates, theta = self._coordinates_at(curve, point), np.empty(curve.n_parameters)
+        anchor = np.clip(self._same_effects(point), coordinates.lower, coordinates.upper)
+        theta[curve.linear.parameters] = coordinates.linear.values(anchor[coordinates.head])
+        for factor, axes, span in coordinates.each(curve):
+            here, affine = np.split(anchor[span], [axes.dimension])
+            theta[factor.nonlinear] = axes.values(factor, here[None])[0][0]
+            theta[factor.affine] = axes.affine.values(affine)
+        return theta
 
     def _ratio(self, point: Array) -> Array:
         return self.rescaling.ratio(point) / self._anchor_ratio
@@ -186,4 +198,12 @@ class Evidence:
             value += np.sum(
                 weights * law.outcome.log_peak() + np.log(variance) / 2, where=weights > 0
             )
+        for name, own in self.description.instruments.items():
+            # Few moments say little about the noise. The residuals that they leave out say more.
+            theta = solution.mean if self.is_linear else self._anchor_values(point)
+            scales = self.rescaling.space.scales(point)
+            residuals, sd = self.description.instrumented_residuals(name, theta, scales)
+            if sd.all():
+                left = (residuals - own.basis @ (residuals @ own.basis)) / sd
+                value -= left @ left / 2 + (len(sd) - own.size) * np.log(sd).mean()
         return value

@@ -15,6 +15,7 @@ from pymc_mee._distributions.noise import family_name
 from pymc_mee._graphs.tracing import Trace, evaluate, split_curve, trace
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.families import read_prior
+from pymc_mee._model.instruments import Instruments
 from pymc_mee._model.latents import Latent, dependence_error, owners
 from pymc_mee._model.layout import Layout
 from pymc_mee._model.outcomes import outcome_law
@@ -43,6 +44,7 @@ class Observation:
     source: Variable  # the tensor that `values` were read from
     likelihood: Likelihood | None = None
     weights: Array | None = None  # by which its log likelihood is multiplied
+    instruments: Instruments | None = None  # with them, its rows are moments
 
     @property
     def unit_shape(self) -> Shape:
@@ -59,13 +61,22 @@ class Observation:
     @property
     def shape(self) -> Shape:
         """The shape of its rows."""
-        return self.unit_shape + self.pair_shape
+        return (self.instruments.size,) if self.instruments else self.unit_shape + self.pair_shape
+
+    @cached_property
+    def balanced(self) -> Variable:
+        """What its rows balance: `curve`, or the moments of that."""
+        return (
+            self.instruments.of_curve(self.curve, self.values.shape)
+            if self.instruments
+            else self.curve
+        )
 
     def missing(self, shape: Shape) -> "Observation":
         """Return the variable with rows of another shape, and no observations."""
         units = shape[: len(shape) - len(self.pair_shape)]
         values = np.full(units + self.values.shape[len(self.unit_shape) :], np.nan)
-        return replace(self, values=values, weights=None)
+        return replace(self, values=values, weights=None, instruments=None)
 
     @property
     def comparable(self) -> Array:
@@ -75,6 +86,8 @@ class Observation:
     @property
     def by_row(self) -> Array:
         """`values`, NaN without weight. A pair of classes has the difference of their counts."""
+        if self.instruments:
+            return self.instruments.of_values(self.values)
         if self.pair_shape:
             counts = self.comparable
             first, second = np.triu_indices(counts.shape[-1], 1)
@@ -119,6 +132,7 @@ class Description:
             for name, x in self.observations.items()
             if x.pair_shape
         }
+        dims |= {name: (f"{name}_moment",) for name in self.instruments}
         axes = replace(self.axes, dims={**self.axes.dims, **dims}) if dims else self.axes
         return Layout({name: x.shape for name, x in self.observations.items()}, axes)
 
@@ -129,9 +143,12 @@ class Description:
 
     @cached_property
     def unit_of_row(self) -> Array:
-        """The position in `units` of each row."""
-        widths = {name: math.prod(x.pair_shape) for name, x in self.observations.items()}
-        return np.repeat(np.arange(self.units.size), self.units.join(widths).astype(int))
+        """The position in `units` of each row. A moment has that of its variable's first."""
+        parts = []
+        for x, span in zip(self.observations.values(), self.units.slices.values(), strict=True):
+            own = np.arange(span.start, span.stop).repeat(math.prod(x.pair_shape))
+            parts.append(np.full(x.shape, span.start) if x.instruments else own)
+        return np.concatenate(parts)
 
     @cached_property
     def observed(self) -> Array:
@@ -142,6 +159,42 @@ class Description:
     def likelihoods(self) -> dict[str, Likelihood]:
         """Those of the observed variables that are no mean plus noise."""
         return {name: x.likelihood for name, x in self.observations.items() if x.likelihood}
+
+    @cached_property
+    def instruments(self) -> dict[str, Instruments]:
+        """Those of the observed variables that balance only moments."""
+        return {name: x.instruments for name, x in self.observations.items() if x.instruments}
+
+    @cached_property
+    def is_moment(self) -> Array:
+        """Whether each row is a moment."""
+        return self.rows.join({k: k in self.instruments for k in self.observations}) > 0
+
+    def with_instruments(self, changed: Mapping[str, Instruments | None]) -> "Description":
+        """Return the description with other instruments, or None, for some observed variables."""
+        new = {name: replace(self.observations[name], instruments=x) for name, x in changed.items()}
+        return replace(self, observations={**self.observations, **new}) if new else self
+
+    @cached_property
+    def uninstrumented(self) -> "Description":
+        """The description in which every observation has its own row again."""
+        return self.with_instruments(dict.fromkeys(self.instruments))
+
+    def by_observation(self, multipliers: Array) -> Array:
+        """Return λ on the rows of `uninstrumented`."""
+        parts = self.rows.split(multipliers)
+        for name, own in self.instruments.items():
+            parts[name] = own.spread(parts[name], self.observations[name].values.shape)
+        return self.uninstrumented.rows.join(parts)
+
+    def instrumented_residuals(
+        self, name: str, theta: Array, scales: Scales
+    ) -> tuple[Array, Array]:
+        """Return the centred residuals from φ(θ) that make up the moments, and their stated sds."""
+        present, law = self.instruments[name].present, self.uninstrumented.noise_of(name, scales)
+        [curve] = self.trace([self.variables[name]], scales)(theta[None])
+        residuals = self.observations[name].values.ravel() - law.center - curve
+        return residuals[present], law.scale[present]
 
     @cached_property
     def is_additive(self) -> Array:
@@ -180,6 +233,11 @@ class Description:
             means[name] = mean.reshape(self.observations[name].comparable.shape)
         return means
 
+    @cached_property
+    def first_rows(self) -> Array:
+        """The first row of each unit."""
+        return np.searchsorted(self.unit_of_row, np.arange(self.units.size))
+
     def rows_of(self, units: Array) -> Array:
         """Return the rows of some units, in their order."""
         if self.units.size == self.rows.size:
@@ -197,8 +255,17 @@ class Description:
             observations[name] = replace(self.observations[name], values=values)
         return replace(self, observations=observations)
 
+    def require_observations(self, subject: str, remedy: str) -> None:
+        """Refuse what has no meaning where rows are moments."""
+        for name in self.instruments:
+            raise ModelError(
+                f"{subject} needs a balance for each observation, and '{name}' balances only the "
+                f"moments of its instruments. {remedy}"
+            )
+
     def require_additive(self, subject: str, remedy: str) -> None:
-        """Refuse what has a meaning only where each observation is a mean plus noise."""
+        """Refuse what has a meaning only where each row is an observed mean plus noise."""
+        self.require_observations(subject, remedy)
         for name in self.likelihoods:
             raise ModelError(
                 f"{subject} needs observations that are a mean plus noise, and '{name}' is "
@@ -240,7 +307,7 @@ class Description:
 
     def trace_curve(self, scales: Scales) -> Trace:
         """Return φ, with one entry for each row."""
-        means = [x.curve for x in self.observations.values()]
+        means = [x.balanced for x in self.observations.values()]
         shapes = list(self.rows.shapes.values())
         traced = self.trace(means, scales)
         if traced.shapes == shapes:
@@ -286,7 +353,8 @@ class Description:
             half_width = np.full(observation.values.size, scales[name])
             return interval_noise(-half_width, half_width)
         fixed_only = self._fixed_only(scales, partial(_noise_error, name))
-        return observation.noise(fixed_only, shape, partial(self.axes.label, name, shape))
+        law = observation.noise(fixed_only, shape, partial(self.axes.label, name, shape))
+        return observation.instruments.of_noise(name, law) if observation.instruments else law
 
     def curve(self, scales: Scales) -> Curve:
         """Return φ in terms. It is NaN on a missing row whose predictors are missing too."""

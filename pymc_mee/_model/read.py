@@ -13,11 +13,13 @@ from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
+from pymc_mee._distributions.balance_ops import split_instruments
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import random_sources, sources
 from pymc_mee._model.description import Description, Observation
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.formulas import from_bambi
+from pymc_mee._model.instruments import Instruments
 from pymc_mee._model.latents import Latent, Separation
 from pymc_mee._model.outcomes import as_regression, read_outcome, without_weights
 from pymc_mee._model.scales import Scale, find_scales, spread_out
@@ -163,7 +165,12 @@ def _read_observation(
     if isinstance(rv.owner.op, AutoRegressiveRV):
         rv, weights = as_regression(rv, data, values)
     mu, noise = read_likelihood(rv, np.isnan(values))
-    return Observation(rv, mu, values, noise, data, weights=weights)
+    mu, columns = split_instruments(mu)
+    label = partial(axes.label, name, values.shape)
+    instruments = (
+        None if columns is None else Instruments.of(name, evaluate([columns])[0], values, label)
+    )
+    return Observation(rv, mu, values, noise, data, None, weights, instruments)
 
 
 def in_own_order(name: str, rv: Variable) -> Variable:

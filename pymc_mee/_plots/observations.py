@@ -21,6 +21,7 @@ from pymc_mee._plots.panels import (
 )
 from pymc_mee._plots.selection import COLOURS, Coords, Names, estimation_of, read_of
 from pymc_mee._results.fit import Fit
+from pymc_mee._results.goodness import standardized
 from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE, random_generator
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
@@ -47,7 +48,8 @@ def plot_noise(
 
     Residuals that trace a pattern or leave the law mark a wrong curve. A mean of Q* close to its
     bound marks an observation that even the ensemble can barely meet. Restrictions and missing
-    observations have neither. A panel draws intervals for at most 300 observations.
+    observations have neither. A panel draws intervals for at most 300 observations. A likelihood
+    has no noise law, and shows only its deviance residuals.
 
     Parameters
     ----------
@@ -79,19 +81,35 @@ def plot_noise(
     """
     estimation = estimation_of(fit)
     solution, rng = estimation.solution, random_generator(estimation.seed)
-    law, noisy = solution.problem.noise, solution.problem.noisy
+    estimation.description.require_observations("plot_noise", "Use plot_predictions.")
+    law, noisy, is_additive = (
+        solution.problem.noise,
+        solution.problem.noisy,
+        estimation.description.is_additive,
+    )
     outputs, with_ensemble = Outputs(fit, var_names, coords, x), ENSEMBLE in read_of(of)
     outputs.rows = {name: rows for name, rows in outputs.rows.items() if noisy[rows.values].any()}
     if not outputs.rows:
         raise ModelError("There is no noise to plot: these balances are exact or inequalities.")
-    bounded = np.isfinite(law.upper - law.lower)[noisy].all()
+    bounded = np.isfinite(law.upper - law.lower)[noisy & is_additive].all()
     reference = "bounds" if bounded else "reference, 99%"
-    residuals = solution.problem.observed - fit._source(ESTIMATE).curve
+    residuals = solution.problem.observed - (curve := fit._source(ESTIMATE).curve)
+    if not is_additive.all():
+        residuals = np.where(is_additive, residuals, standardized(solution.problem, curve))
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         axis, rows = outputs.place(name, entry, noisy)
         if not len(rows):
             return Panel([], axis.label, _NOISE_LABEL)
+        if name in estimation.description.likelihoods:
+            marks = [points("residual", _RESIDUAL, axis.values, residuals[rows])]
+            return Panel(
+                marks,
+                axis.label,
+                "deviance residual",
+                axis.ticks,
+                remark=outputs.remark(name, rows),
+            )
         some = _thinned(len(rows))
         own, width = law.take(rows[some]), float(np.clip(150 / len(some), 1, 7))
         tilt = np.broadcast_to(solution.noise_tilt[rows[some]], (_DRAWS, len(some)))
@@ -166,12 +184,13 @@ def plot_multipliers(
     --------
     >>> mee.plot_multipliers(fit)  # doctest: +SKIP
     """
-    solution, outputs = estimation_of(fit).solution, Outputs(fit, var_names, coords, x)
-    present = solution.problem.weights > 0
+    description, outputs = estimation_of(fit).description, Outputs(fit, var_names, coords, x)
+    present = description.uninstrumented.weights > 0
+    multipliers = description.by_observation(estimation_of(fit).solution.multipliers)
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         axis, rows = outputs.place(name, entry, present)
-        places, values = axis.values, solution.multipliers[rows]
+        places, values = axis.values, multipliers[rows]
         some = largest(values)
         marks = [
             Mark("ref_line", "λ", "hline", (0.0,), {"color": GREY, "width": 0.8}),

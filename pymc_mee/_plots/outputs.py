@@ -43,13 +43,22 @@ class Outputs:
 
     def __init__(self, fit: Fit, var_names: Names, coords: Coords, x: Any) -> None:
         estimation = estimation_of(fit)
-        self._fit, self._description, self._coords = fit, estimation.description, coords
+        self._fit, self._description, self._coords = (
+            fit,
+            estimation.description.uninstrumented,
+            coords,
+        )
         self._whole = self._description.rows.dataset(np.arange(self._description.rows.size))
         self._x = _by_variable(x, list(self._description.observations))
         self._across: dict[str, list[Hashable]] = {}  # the dims that tell outputs apart
         self.rows: dict[str, xr.DataArray] = {}  # the flat row of each observation
         data = constant_data(self._description, estimation.scales)
         for name in map(str, choose(self._whole, var_names, coords).data_vars):
+            if self._description.observations[name].pair_shape:
+                raise ModelError(
+                    f"'{name}' holds classes without an order, which lie on no axis. Leave it out "
+                    "of `var_names`, and plot the draws of `sample` with arviz.plot_ppc_dist."
+                )
             if self._x.get(name) is None:
                 self._x[name] = self._only_predictor(name, data)
             located = self._with_x(self._whole[name], data)
@@ -88,7 +97,7 @@ class Outputs:
 
     def remark(self, name: str, rows: Array) -> str:
         """Return the words that say so if the estimate's curve misses some rows of a variable."""
-        if name not in self._misfits:
+        if name not in self._misfits or self._fit._estimation.description.instruments:
             return ""
         own, whole = (
             x[~np.isnan(x)]

@@ -87,6 +87,7 @@ def plot_noise_path(
     >>> mee.plot_noise_path(fit, [1, 2, 4, 8])  # doctest: +SKIP
     """
     estimation, wanted = estimation_of(fit), read_of(of)
+    estimation.description.require_additive("plot_noise_path", "Vary `entropy_weight` instead.")
     factors = np.unique(_FACTORS if factors is None else as_floats(factors, "`factors`"))
     if not (0 < len(factors) <= _MAX_FACTORS and np.all(np.isfinite(factors) & (factors > 0))):
         raise ModelError(f"`factors` must hold from 1 to {_MAX_FACTORS:,} positive numbers.")

@@ -113,7 +113,7 @@ def plot_predictions(
                 f"The predictions of '{series}' have none of the variables "
                 f"{', '.join(map(repr, bands))}. Predict with the same model."
             )
-    curve, observed = fit._source(ESTIMATE).curve, estimation.description.observed
+    curve, observed = _estimated_means(fit), estimation.description.uninstrumented.observed
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         rows = of_output(outputs.rows[name], entry)
@@ -131,6 +131,21 @@ def plot_predictions(
     facets = outputs.facets(band[0] for found in bands.values() for band in found.values())
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
         facets, colours, panel, wide=True
+    )
+
+
+def _estimated_means(fit: Fit) -> Array:
+    """Return the mean of each observation at the estimate, on the rows that `Outputs` counts."""
+    estimation, estimate = fit._estimation, fit._source(ESTIMATE)
+    description = estimation.description.uninstrumented
+    if not (description.likelihoods or estimation.description.instruments):
+        return estimate.curve
+    theta = np.nan_to_num(fit._uncertainty.estimate.theta)
+    means = description.means(
+        description.trace_curve(estimation.scales)(theta[None])[0], estimation.scales
+    )
+    return description.rows.join(
+        {k: np.nan if x.pair_shape else means[k] for k, x in description.observations.items()}
     )
 
 

@@ -16,7 +16,7 @@ from pymc_mee._results.export.datatree import sample_tree
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.export.text import MAX_ROWS, Report, report
 from pymc_mee._results.goodness import goodness_table
-from pymc_mee._results.moments import EnsembleMoments, free_moments
+from pymc_mee._results.moments import EnsembleMoments, fitted_means, free_moments
 from pymc_mee._results.prediction.loo import CrossValidation, cross_validate
 from pymc_mee._results.prediction.predict import predict
 from pymc_mee._results.sensitivity.derivatives import Sensitivity, sensitivity
@@ -109,7 +109,9 @@ class Fit:
     @property
     def multipliers(self) -> xr.Dataset:
         """λ for each observed variable, with P* ∝ prior · exp(−λ·φ); 0 where data are missing."""
-        return self._estimation.description.rows.dataset(self._estimation.solution.multipliers)
+        description = self._estimation.description
+        multipliers = description.by_observation(self._estimation.solution.multipliers)
+        return description.uninstrumented.rows.dataset(multipliers)
 
     @property
     def fitted(self) -> xr.Dataset:
@@ -117,8 +119,7 @@ class Fit:
 
         Under a link it is the mean outcome at E[φ]: an expected count, or a probability.
         """
-        description, solution = self._estimation.description, self._estimation.solution
-        return description.axes.dataset(description.means(solution.fitted, self._estimation.scales))
+        return self._estimation.description.axes.dataset(fitted_means(self._estimation))
 
     @property
     def scales(self) -> xr.Dataset:
@@ -412,7 +413,8 @@ class Fit:
         pandas.DataFrame
             By observed variable: the mean squared residual, in sds of the noise, from the
             estimate's curve (``chi2_estimate``) and from `fitted` (``chi2_fitted``), and the
-            ``p_value`` of the first. Under a likelihood these are mean deviances.
+            ``p_value`` of the first. Under a likelihood these are mean deviances. With
+            instruments the test is Hansen's, of the over-identifying restrictions.
             Exact balances and inequalities do not count.
 
         Examples

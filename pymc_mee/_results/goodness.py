@@ -15,8 +15,10 @@ from pymc_mee._numerics.laws.expansion import (
 )
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._results.deviance import likelihood_p_value
+from pymc_mee._results.moments import fitted_means
 from pymc_mee._results.response import fitted_response
 from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._results.uncertainty.moments import MomentErrors
 from pymc_mee._utils.typing import Array
 
 _ALARM = 1e-3  # the p-value below which a result says that its curve does not fit
@@ -53,6 +55,9 @@ def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodnes
     problem, found = solution.problem, {}
     of_estimate, of_mixture = (standardized(problem, x) for x in (linear.values, solution.fitted))
     for name, span in estimation.description.rows.slices.items():
+        if name in estimation.description.instruments:
+            found[name] = _of_moments(estimation, linear, name)
+            continue
         rows = span.start + np.flatnonzero(problem.noisy[span])
         if not rows.size:
             found[name] = Goodness(np.nan, np.nan, np.nan)
@@ -78,10 +83,33 @@ def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodnes
     return found
 
 
+@np.errstate(all="ignore")
+def _of_moments(estimation: Estimation, linear: Linearization, name: str) -> Goodness:
+    description, theta = estimation.description, np.nan_to_num(linear.estimate.theta)
+    single, sd = description.instrumented_residuals(name, theta, estimation.scales)
+    mixed = single
+    if linear.estimate.searched:
+        [curve] = description.trace([description.variables[name]], estimation.scales)(theta[None])
+        gap = curve - fitted_means(estimation)[name].ravel()
+        mixed = single + gap[description.instruments[name].present]
+    squares = (float(np.mean((x / np.where(sd > 0, sd, np.nan)) ** 2)) for x in (single, mixed))
+    return Goodness(
+        next(squares), next(squares), MomentErrors.of(estimation, linear, name).p_value()
+    )
+
+
 def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
     """Describe each observed variable that the estimate's curve clearly misses."""
     found = {}
     for name, (single, mixed, p_value) in goodness(estimation, linear).items():
+        if name in estimation.description.instruments:
+            if p_value < _ALARM:
+                found[name] = Misfit(
+                    "the instruments disagree: one is not exogenous, or the curve is wrong",
+                    f"The instruments of '{name}' disagree (p = {p_value:.1g}). One of them is "
+                    "correlated with the errors, or the curve is wrong.",
+                )
+            continue
         if not (p_value < _ALARM and single > _MATERIAL * min(mixed, 1)):
             continue
         lead = f"No single curve fits '{name}': χ²/r is {single:.3g} at the estimate"

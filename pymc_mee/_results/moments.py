@@ -47,6 +47,15 @@ def free_moments(estimation: Estimation, names: Sequence[str] | None = None) -> 
     return EnsembleMoments(*map(description.axes.dataset, datasets))
 
 
+def fitted_means(estimation: Estimation) -> dict[str, Array]:
+    """Return the mean of each observed variable at E[φ]."""
+    description = estimation.description
+    means = description.means(estimation.solution.fitted, estimation.scales)
+    if names := list(description.instruments):  # whose rows hold only moments of E[φ]
+        means |= {str(k): x.to_numpy() for k, x in free_moments(estimation, names).mean.items()}
+    return means
+
+
 def _of_function(function: Trace, entries: Array, estimation: Estimation) -> list[Array]:
     """Return the three moments of a function of ``θ[entries]``."""
     ensemble = estimation.solution.ensemble

@@ -1,22 +1,28 @@
 """The two kinds of result that can be compared, each able to predict a fold without seeing it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
 import xarray as xr
 from arviz_stats.base import array_stats
+from pytensor.graph.basic import Variable
 from scipy.stats import ks_2samp
 
 from pymc_mee._bayes.held_out import HeldOutModel
 from pymc_mee._bayes.refit import PosteriorRefit
 from pymc_mee._distributions.balance_ops import AutoBalanceRV
+from pymc_mee._graphs.tracing import Trace
+from pymc_mee._model.description import Observation
 from pymc_mee._model.read import resolve_model
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
 from pymc_mee._model.support import check_transform
 from pymc_mee._results.prediction.folds import Refitter, measured_rows
 from pymc_mee._results.source import Source
-from pymc_mee._utils.axes import SAMPLE_DIMS, Axes
+from pymc_mee._utils.axes import SAMPLE_DIMS, Axes, Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array
@@ -26,10 +32,41 @@ _KS_ERRORS, _KS_FLOOR = 2.8, 0.1  # how far two samples of one posterior may lie
 
 
 class Prediction(NamedTuple):
-    """The predictive mean of held-out rows, and draws of them with noise."""
+    """The predictive mean of held-out rows, draws of them, and their logp at each draw."""
 
     mean: Array
     draws: Array
+    logps: Array | None
+
+
+def _as_numbers(observation: Observation) -> Array:
+    """Return one number for each unit: for counts of classes, the sum of the classes' positions."""
+    values = observation.values
+    return (
+        values if values.shape == observation.unit_shape else values @ np.arange(values.shape[-1])
+    )
+
+
+def _logps(
+    trace: Callable[[list[Variable]], Trace],
+    observed: Iterable[tuple[Variable, Array, Shape]],
+    drawn: Array,
+    units: Array,
+) -> Array:
+    """Return the logp of some units at each draw, or NaN where one has none by itself."""
+    parts = []
+    for rv, values, shape in observed:
+        try:
+            logp = pm.logp(rv, np.nan_to_num(values).astype(rv.dtype), warn_rvs=False)
+        except ModelError:
+            logp = None
+        is_whole = logp is not None and logp.ndim == len(shape)
+        parts.append(pt.full(shape, logp if is_whole else np.nan).ravel())
+    function = trace(parts)
+    with np.errstate(all="ignore"):
+        found = np.vstack([function(drawn[x])[:, units] for x in chunks(len(drawn), function.size)])
+    # A draw that makes no distribution, as with cutpoints out of order, gives no probability.
+    return np.where(np.isnan(found) & ~np.isnan(found).all(axis=0), -np.inf, found)
 
 
 class FitEntrant:
@@ -38,21 +75,43 @@ class FitEntrant:
     def __init__(self, source: Source) -> None:
         estimation = source.estimation
         self.estimation, description = estimation, estimation.description
-        self.rows, self.observed = description.rows, description.observed
-        self.measured = measured_rows(estimation)
+        self.rows, self.has_likelihoods = description.units, bool(description.likelihoods)
+        self.observed = self.rows.join(
+            {k: _as_numbers(x) for k, x in description.observations.items()}
+        )
+        self.measured = measured_rows(estimation)[description.first_rows]
         self._refitter = Refitter(source, refit_scales=bool(description.scales))
         self.is_slow = self._refitter.refit_scales
         self.held_fixed = [] if self.is_slow else description.automatic
 
-    def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
-        source = self._refitter.without(rows)
-        description = source.estimation.description
-        curve = source.trace(description, [description.variables[x] for x in self.rows.shapes])
+    def predict(
+        self, units: Array, count: int, rng: np.random.Generator, with_logp: bool
+    ) -> Prediction:
+        whole = self.estimation.description
+        source, rows = self._refitter.without(whole.rows_of(units)), whole.first_rows[units]
+        curve = source.trace(
+            whole, [pt.broadcast_to(x.curve, x.shape) for x in whole.observations.values()]
+        )
         drawn = source.draw(count, rng)
         draws = np.vstack([curve(drawn[chunk])[:, rows] for chunk in chunks(count, curve.size)])
-        draws += source.noise(lambda scales: description.noise(scales).take(rows))(drawn, rng)
-        center = source.estimation.solution.problem.noise.center
-        return Prediction((source.curve + center)[rows], draws)
+        draws += source.noise(lambda scales: whole.noise(scales, additive=True).take(rows))(
+            drawn, rng
+        )
+        mean = (source.curve + source.estimation.solution.problem.noise.center)[rows]
+        for name, likelihood in whole.likelihoods.items():
+            span = self.rows.slices[name]
+            own = (units >= span.start) & (units < span.stop)
+            draws[:, own] = np.nan
+            if own.any() and not likelihood.n_classes:
+                draw, size = source.outcomes(whole, name), span.stop - span.start
+                parts = (draw(drawn[x], rng).reshape(-1, size) for x in chunks(count, size))
+                draws[:, own] = np.vstack([part[:, units[own] - span.start] for part in parts])
+            mean[own] = draws[:, own].mean(axis=0)
+        logps = None
+        if with_logp:
+            observed = [(x.rv, x.values, x.unit_shape) for x in whole.observations.values()]
+            logps = _logps(partial(source.trace, whole), observed, drawn, units)
+        return Prediction(mean, draws, logps)
 
 
 class PosteriorEntrant:
@@ -71,6 +130,9 @@ class PosteriorEntrant:
         self._model = HeldOutModel(source, axes, widths)
         self.rows, self.observed = self._model.rows, self._model.observed
         self.measured, self.held_fixed = ~np.isnan(self.observed), automatic
+        self.has_likelihoods = any(
+            not rv.dtype.startswith("float") for rv in source.observed.values()
+        )
         self._check_observations(tree)
         self._draws = self._flat_draws(posterior)
         self._refit = PosteriorRefit(self._model, self._draws.reshape(-1, self._model.free.size))
@@ -124,9 +186,17 @@ class PosteriorEntrant:
             label = self._model.free.label(int(apart.argmax()))
             raise ModelError(f"The draws of {label} do not follow the model's posterior.")
 
-    def predict(self, rows: Array, count: int, rng: np.random.Generator) -> Prediction:
-        draws = self._model.predict(self._refit.without(rows, count, rng), rows, rng)
-        return Prediction(draws.mean(axis=0), draws)
+    def predict(
+        self, rows: Array, count: int, rng: np.random.Generator, with_logp: bool
+    ) -> Prediction:
+        model, drawn = self._model, self._refit.without(rows, count, rng)
+        draws, logps = model.predict(drawn, rows, rng), None
+        draws[:, model.is_unordered[rows]] = np.nan
+        if with_logp:
+            values = self.rows.split(self.observed)
+            observed = [(model.likelihoods[name], x, x.shape) for name, x in values.items()]
+            logps = _logps(model.trace, observed, drawn, rows)
+        return Prediction(draws.mean(axis=0), draws, logps)
 
 
 def same_observations(first: Array, second: Array) -> bool:

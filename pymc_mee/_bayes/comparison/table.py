@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_mee._bayes.comparison.entrants import FitEntrant, PosteriorEntrant, same_observations
-from pymc_mee._bayes.comparison.scores import SCORES, score, tabulate
+from pymc_mee._bayes.comparison.scores import SCORES, log_score, score, tabulate
 from pymc_mee._results.fit import Fit
 from pymc_mee._results.prediction.folds import DEFAULT_FOLDS, assign_folds
 from pymc_mee._utils.arguments import (
@@ -78,7 +78,9 @@ def compare(
         ``rmse`` is the error of the predictive mean and ``crps`` that of the whole distribution;
         lower is better. ``coverage`` and ``width`` describe the intervals. ``*_diff`` is the
         difference from the first method, and ``*_diff_se`` its standard error. ``attrs`` holds
-        ``n_folds``, ``ci_prob`` and ``held_fixed``.
+        ``n_folds``, ``ci_prob`` and ``held_fixed``. With counts, classes or another likelihood
+        there is also ``log_score``, the mean of −log of the predictive probability or density.
+        Classes without an order have no other score.
 
     Examples
     --------
@@ -116,9 +118,10 @@ def compare(
             f"{_MAX_NUMBERS:,} numbers. Use more folds or fewer draws."
         )
 
-    work = partial(_score_fold, entrants, positions, draws, ci_prob)
+    with_logp = any(x.has_likelihoods for x in entrants.values())
+    work = partial(_score_fold, entrants, positions, draws, ci_prob, with_logp)
     seeded = list(zip(held_out, rng.integers(2**62, size=len(held_out)), strict=True))
-    scores = np.empty((len(entrants), len(SCORES), len(observed)))
+    scores = np.empty((len(entrants), len(SCORES) - (not with_logp), len(observed)))
     for rows, found in zip(
         held_out, map_with_progress(work, seeded, progressbar, executor), strict=True
     ):
@@ -140,13 +143,15 @@ def _score_fold(
     positions: Mapping[str, Array],
     draws: int,
     ci_prob: float,
+    with_logp: bool,
     fold: tuple[Array, int],
 ) -> list[Array]:
     scores = []
     for name, entrant in entrants.items():
         rows = positions[name][fold[0]]
-        prediction = entrant.predict(rows, draws, np.random.default_rng(fold[1]))
-        scores.append(score(entrant.observed[rows], *prediction, ci_prob))
+        mean, drawn, logps = entrant.predict(rows, draws, np.random.default_rng(fold[1]), with_logp)
+        found = score(entrant.observed[rows], mean, drawn, ci_prob)
+        scores.append(found if logps is None else np.vstack([found, log_score(logps)]))
     return scores
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 from scipy import special
@@ -19,6 +19,7 @@ class Ranks(Outcome):
 
     cutpoints: Array
     link: Link
+    is_linear: ClassVar[bool] = False
 
     @cached_property
     def _ends(self) -> tuple[Array, Array]:
@@ -61,6 +62,7 @@ class Choices(Outcome):
 
     n: Array
     n_classes: int
+    is_linear: ClassVar[bool] = False  # only across its pairs
 
     @property
     def width(self) -> int:

@@ -29,6 +29,7 @@ class Outcome(ABC):
 
     y: Array
     is_discrete: ClassVar[bool] = True
+    is_linear: ClassVar[bool] = True  # whether ℓ is affine in y, up to terms without m
 
     @abstractmethod
     def loss(self, m: Array) -> Loss:
@@ -111,7 +112,7 @@ class Counts(Outcome):
 
     @cached_property
     def _log_y(self) -> Array:
-        return np.log(np.maximum(self.y, 1))
+        return np.log(np.where(self.y > 0, self.y, 1))
 
     def loss(self, m: Array) -> Loss:
         mean = np.exp(m)
@@ -191,7 +192,7 @@ class Trials(Outcome):
 
     @cached_property
     def _saturated(self) -> Any:
-        if np.all(self.n == 1):
+        if not np.any((self.y > 0) & (self.y < self.n)):
             return 0.0
         share = self.y / np.maximum(self.n, 1)
         return special.xlogy(self.y, share) + special.xlog1py(self.n - self.y, -share)
@@ -310,6 +311,7 @@ class Readings(Outcome):
 
     sigma: Array
     is_log: bool
+    is_linear: ClassVar[bool] = False
     is_discrete: ClassVar[bool] = False
 
     def _on_line(self, y: Array) -> Array:
@@ -349,6 +351,7 @@ class Censored(Outcome):
     whole: Outcome
     lower: Array
     upper: Array
+    is_linear: ClassVar[bool] = False
 
     @cached_property
     def _is_cut(self) -> Array:

@@ -28,7 +28,12 @@ def sample_tree(source: Source, draws: int, chains: int, rng: np.random.Generato
     """Draw the variables and the observations, and add the data and the `mee` group."""
     estimation, description = source.estimation, source.estimation.description
     tensors = {**description.free, **description.deterministics}
-    tilt = estimation.solution.noise_tilt if source.name == ENSEMBLE else 0.0
+    tilt = (
+        description.by_observation(estimation.solution.noise_tilt)
+        if source.name == ENSEMBLE
+        else 0.0
+    )
+    description = description.uninstrumented
     noise = source.noise(partial(description.noise, additive=True), tilt)
     posterior, predictive = draw_groups(source, description, tensors, noise, (chains, draws), rng)
     observed = {name: x.values.copy() for name, x in description.observations.items()}

@@ -104,7 +104,7 @@ class PriorTilt:
                 multipliers[factor.rows] = self.ensemble.multipliers[factor.rows]
         for name, lam in self.description.rows.split(multipliers).items():
             if lam.any():
-                total -= self._change(self.description.observations[name].curve, lam, moving)
+                total -= self._change(self.description.observations[name].balanced, lam, moving)
         return total
 
     def _change(self, curve: Variable, lam: Array, moving: Mapping[Variable, Variable]) -> Variable:

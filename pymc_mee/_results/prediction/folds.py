@@ -23,6 +23,9 @@ DEFAULT_FOLDS = 10
 
 def measured_rows(estimation: Estimation) -> Array:
     """Return which rows can be held out: those that are present and are no restrictions."""
+    estimation.description.require_observations(
+        "Cross-validation", "Judge it by `goodness_of_fit`."
+    )
     measured = estimation.solution.problem.noisy
     if not measured.any():
         raise ModelError(

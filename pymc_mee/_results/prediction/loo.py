@@ -82,7 +82,7 @@ def cross_validate(
     estimation = source.estimation
     description = estimation.description
     layout, refitter = description.units, Refitter(source, refit_scales)
-    first = np.searchsorted(description.unit_of_row, np.arange(layout.size))
+    first = description.first_rows
     measured, blocks = measured_rows(estimation)[first], refitter.omission.block_of_row[first]
     if folds is None:
         folds = layout.size + 1 if _is_affordable(refitter, blocks[measured]) else DEFAULT_FOLDS

@@ -36,7 +36,7 @@ def predict(
 ) -> xr.DataTree:
     """Draw the observed variables and Deterministics at new data, `size` = (chains, draws)."""
     estimation = source.estimation
-    fitted, scales = estimation.description, estimation.scales
+    fitted, scales = estimation.description.uninstrumented, estimation.scales
     data = as_columns(data, "data")
     wanted = select_names(var_names, [*fitted.observations, *fitted.deterministics])
     noise = _by_variable(noise, fitted)

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from pymc_mee._fitting.record import Estimation
+from pymc_mee._model.description import Description
 from pymc_mee._model.layout import Layout
 from pymc_mee._numerics.laws.expansion import (
     Expansion,
@@ -17,7 +18,8 @@ from pymc_mee._numerics.laws.expansion import (
 )
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver import Solution
-from pymc_mee._results.estimate.nearest import PointEstimate
+from pymc_mee._results.estimate.nearest import PointEstimate, point_estimate
+from pymc_mee._results.uncertainty.sandwich import moment_clusters
 from pymc_mee._results.uncertainty.stderr import Uncertainty, with_notes
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import check_share
@@ -120,7 +122,11 @@ class _Resampler:
 
     def __call__(self, seed: int) -> tuple[str, Array]:
         rng = np.random.default_rng(seed)
-        problem = self._of_rows(rng) if self.method == "rows" else self._of_residuals(rng)
+        description = self.estimation.description
+        if self.method == "rows":
+            description, problem = self._of_rows(rng)
+        else:
+            problem = self._of_residuals(rng)
         nothing = np.full(len(self.solution.mean), np.nan)
         try:
             refit = self.estimation.resolve(problem, start=self.solution, seed=rng, diagnose=False)
@@ -130,20 +136,33 @@ class _Resampler:
             return INFEASIBLE, nothing
         except ConvergenceError:
             return UNCONVERGED, nothing
+        if description.instruments:  # whose moments are another curve
+            return SOLVED, point_estimate(
+                replace(self.estimation, description=description, solution=refit)
+            ).theta
         return SOLVED, self.estimate.refitted(refit).theta
 
-    def _of_rows(self, rng: np.random.Generator) -> Problem:
-        problem = self.solution.problem
-        weights = problem.weights.copy()
+    def _of_rows(self, rng: np.random.Generator) -> tuple[Description, Problem]:
+        problem, description = self.solution.problem, self.estimation.description
+        weights, drawn = problem.weights.copy(), np.zeros(0)
         if self.clusters is not None:
-            weights[problem.noisy] *= _counts(self.clusters.max() + 1, rng)[
-                self.clusters[problem.noisy]
-            ]
+            drawn = _counts(self.clusters.max() + 1, rng)
+            rows = np.flatnonzero(problem.noisy & ~description.is_moment)
+            weights[rows] *= drawn[self.clusters[rows]]
+        repeated = {}
+        for name, groups in moment_clusters(self.estimation, self.clusters).items():
+            own = description.instruments[name]
+            repeated[name] = own.repeated(
+                _counts(len(own.present), rng) if groups is None else drawn[groups]
+            )
+        if repeated:
+            description = description.with_instruments(repeated)
+            problem = description.problem(self.estimation.scales)
         for rows in self.strata if self.clusters is None else ():
             unit = self.estimation.description.unit_of_row[rows]
             units, unit = np.unique(unit, return_inverse=True)
             weights[rows] *= _counts(len(units), rng)[unit]
-        return replace(problem, weights=weights)
+        return description, replace(problem, weights=weights)
 
     def _of_residuals(self, rng: np.random.Generator) -> Problem:
         problem, fitted = self.solution.problem, self.solution.fitted
@@ -221,12 +240,15 @@ def _resampler(uncertainty: Uncertainty, method: str) -> _Resampler:
     estimation = uncertainty.estimation
     problem = estimation.solution.problem
     noisy = problem.noisy
-    if not noisy.any():
+    if method == "residuals":
+        estimation.description.require_observations("Resampling residuals", 'Use method="rows".')
+    noisy &= ~(is_moment := estimation.description.is_moment)
+    if not noisy.any() and not is_moment.any():
         raise ModelError(
             "There is nothing to resample: every balance is exact or an inequality, and those "
             "are held fixed. Give the observations their noise, or use `stderr`."
         )
-    coupled = problem.noise.grouped
+    coupled = problem.noise.grouped[~is_moment[problem.noise.grouped]]
     if coupled.size and method == "rows":
         raise ModelError(
             f"The noise of {problem.row_label(int(coupled[0]))} is correlated with that of other "

@@ -20,6 +20,7 @@ from pymc_mee._numerics.laws.expansion import (
 from pymc_mee._numerics.laws.outcomes import Censored
 from pymc_mee._results.goodness import is_skewed, standardized
 from pymc_mee._results.uncertainty.linearization import Linearization, Response
+from pymc_mee._results.uncertainty.moments import MomentErrors
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array, Matrix
@@ -59,24 +60,41 @@ class Compressed(NamedTuple):
 
 
 def read_clusters(estimation: Estimation, cluster: Any) -> Array:
-    """Return a code for the group of each measured row, and 0 for the other rows."""
-    description, noisy = estimation.description, estimation.solution.problem.noisy
-    layout = description.rows
-    codes = read_row_labels(cluster, description.units, "cluster")[description.unit_of_row]
+    """Return a code for the group of each measured row, and 0 for the other rows.
+
+    Then follow the codes of the observations behind any moments, variable by variable.
+    """
+    description, problem = estimation.description, estimation.solution.problem
+    layout, is_moment = description.units, description.is_moment
+    behind = [layout.slices[k].start + x.present for k, x in description.instruments.items()]
+    units = np.concatenate([description.unit_of_row, *behind])
+    noisy = np.pad(
+        problem.noisy & ~is_moment, (0, len(units) - len(is_moment)), constant_values=True
+    )
+    codes = read_row_labels(cluster, layout, "cluster")[units]
     if (unlabelled := noisy & (codes < 0)).any():
         raise ModelError(
-            f"`cluster` has no label for {layout.label(int(unlabelled.argmax()))}. Label every "
-            "observation that has noise."
+            f"`cluster` has no label for {layout.label(int(units[unlabelled.argmax()]))}. Label "
+            "every observation that has noise."
         )
     groups, codes[noisy] = np.unique(codes[noisy], return_inverse=True)
     if len(groups) < 2:
         raise ModelError("`cluster` must part the noisy observations into at least two groups.")
-    if (coupled := estimation.solution.problem.noise.grouped).size:
+    if (coupled := problem.noise.grouped[~is_moment[problem.noise.grouped]]).size:
         raise ModelError(
-            f"The noise of {layout.label(int(coupled[0]))} already has a stated correlation with "
-            "that of other rows, which the errors count. Leave `cluster` out."
+            f"The noise of {problem.row_label(int(coupled[0]))} already has a stated "
+            "correlation with that of other rows, which the errors count. Leave `cluster` out."
         )
     return codes * noisy
+
+
+def moment_clusters(estimation: Estimation, clusters: Array | None) -> dict[str, Array | None]:
+    """Return the codes of the observations behind each variable's moments."""
+    found, start = {}, estimation.description.rows.size
+    for name, own in estimation.description.instruments.items():
+        found[name] = None if clusters is None else clusters[start : start + len(own.present)]
+        start += len(own.present)
+    return found
 
 
 class Sandwich:
@@ -153,7 +171,8 @@ class Sandwich:
     def _stretch(self) -> float:
         """The factor by which correlated noise is too small for the residuals, if it clearly is."""
         linear, problem = self.linear, self.linear.solution.problem
-        if not (coupled := problem.noise.grouped).size:
+        coupled = problem.noise.grouped
+        if not (coupled := coupled[~self._estimation.description.is_moment[coupled]]).size:
             return 1.0
         squares = np.sum(standardized(problem, linear.values)[coupled] ** 2)
         dof = max(linear.spare[coupled].sum(), 1)
@@ -177,9 +196,22 @@ class Sandwich:
         return sparse.csr_array((offsets, (rows, column)), (noise.size, len(means)))
 
     @cached_property
+    def _moments(self) -> dict[str, MomentErrors]:
+        names = self._estimation.description.instruments
+        return {name: MomentErrors.of(self._estimation, self.linear, name) for name in names}
+
+    @cached_property
     def _causes(self) -> tuple[Matrix, Matrix]:
         """Sparse roots of V, as it acts on the observations and on the gap."""
         own, gap = self._scatter()
+        n_groups = 0 if self.clusters is None else self.clusters.max() + 1
+        for name, clusters in moment_clusters(self._estimation, self.clusters).items():
+            root = self._moments[name].root(own.shape[0], clusters, n_groups)
+            if clusters is None:
+                own, gap = sparse.hstack([own, root], "csr"), sparse.hstack([gap, 0 * root], "csr")
+            else:  # the groups have the first columns
+                root.resize(own.shape)
+                own = own + root
         if not (offsets := self._offsets()).nnz:
             return own, gap
         return sparse.hstack([own, offsets], "csr"), sparse.hstack([gap, 0 * offsets], "csr")
@@ -191,6 +223,7 @@ class Sandwich:
         # A row may be absorbed by lying at its noise's bound, so it keeps the variance of Q*.
         kept = np.sqrt(problem.weights) * ~(measured | self._too_few)
         kept[problem.noise.grouped] *= self._stretch
+        kept[self._estimation.description.is_moment] = 0
         stated = sparse.diags_array(kept) @ linear.noise_root
         # J leans on the rows where Q* is narrow, so the stated sd alone would overstate the error.
         between = np.sqrt(problem.noise.scale * np.sqrt(problem.weights * tilted))
@@ -208,7 +241,7 @@ class Sandwich:
         rows = np.flatnonzero(measured)
         count, groups = self._independent.sum(), self.clusters.max() + 1
         spare = max(count - linear.leverage[self._independent].sum(), 1)
-        correction = np.sqrt(groups / (groups - 1) * (count - 1) / spare)
+        correction = np.sqrt(groups / (groups - 1) * max(count - 1, 1) / spare)
         shape = len(measured), groups
         own, gap = (
             sparse.csr_array((correction * x[rows], (rows, self.clusters[rows])), shape)
@@ -337,7 +370,11 @@ class Sandwich:
             (np.sum(response.prior[x] ** 2, axis=0), x.stop - x.start - 1) for x in self.effects
         ]
         if self._estimation.scales:  # then even the stated noise comes from the residuals
-            pooled.append((~measured @ shares, linear.spare.sum()))
+            stated = ~measured & ~self._estimation.description.is_moment
+            pooled.append((stated @ shares, linear.spare.sum()))
+        for x in self._moments.values():
+            count = len(x.scores) - x.n_fitted if self.clusters is None else self.clusters.max()
+            pooled.append((shares[x.rows].sum(axis=0), count))
         if self.clusters is None:
             is_hc2 = linear.curved * np.fmin(linear.stated_leverage / linear.leverage, 1)
             counts = spare * (_HC3_ALLOWANCE - is_hc2 * (_HC3_ALLOWANCE - 1))

@@ -1,0 +1,54 @@
+"""The errors of moments, from the residuals of the observations that they sum."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._utils.matrices import dense, embed
+from pymc_mee._utils.typing import Array, Matrix
+
+_UNIDENTIFIED = 1e-9  # the relative singular value of a direction that no moment responds to
+
+
+class MomentErrors(NamedTuple):
+    """One instrumented variable at the estimate."""
+
+    rows: slice
+    scores: Array  # (observations, moments): each one's residual times its instruments
+    design: Array  # the slopes of the moments in θ
+    n_fitted: float  # the number of parameters that these moments determine
+
+    @staticmethod
+    def of(estimation: Estimation, linear: Linearization, name: str) -> "MomentErrors":
+        description, theta = estimation.description, np.nan_to_num(linear.estimate.theta)
+        residuals, _ = description.instrumented_residuals(name, theta, estimation.scales)
+        rows, basis = description.rows.slices[name], description.instruments[name].basis
+        n_fitted = basis.shape[1] - float(linear.spare[rows].sum())
+        return MomentErrors(rows, basis * residuals[:, None], dense(linear.design[rows]), n_fitted)
+
+    def root(self, n_rows: int, clusters: Array | None, n_groups: int) -> Matrix:
+        """Return a root of their covariance on all rows: HC1, or CR1 with a column a group."""
+        count = len(self.scores)
+        if clusters is None:
+            own = np.linalg.qr(self.scores, "r").T * np.sqrt(count / (count - self.n_fitted))
+        else:
+            members = sparse.csr_array(
+                (np.ones(count), (clusters, np.arange(count))), (n_groups, count)
+            )
+            correction = n_groups / (n_groups - 1) * (count - 1) / (count - self.n_fitted)
+            own = (members @ self.scores).T * np.sqrt(correction)
+        return embed(sparse.csr_array(own), np.arange(n_rows)[self.rows], n_rows)
+
+    def p_value(self) -> float:
+        """Return that of Hansen's J, which tests the moments that no parameter is needed for."""
+        lengths = np.linalg.norm(self.design, axis=0)
+        slopes = self.design[:, lengths > 0] / lengths[lengths > 0]
+        axes, sizes, _ = np.linalg.svd(slopes, full_matrices=slopes.shape[1] < len(slopes))
+        spare = self.scores @ axes[:, np.count_nonzero(sizes > _UNIDENTIFIED) :]
+        if not spare.shape[1]:
+            return np.nan
+        explained = spare @ np.linalg.lstsq(spare, np.ones(len(spare)))[0]
+        return float(special.chdtrc(spare.shape[1], explained.sum()))
