@@ -14,6 +14,7 @@ from pymc_mee._fitting.record import Solver
 from pymc_mee._fitting.rescaling import Rescaling
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.integration.integrand import prior_points
+from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Curve, Problem
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._numerics.solver.weight import (
@@ -25,6 +26,7 @@ from pymc_mee._numerics.solver.weight import (
     choose_weight,
     first_rung,
 )
+from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
@@ -32,6 +34,7 @@ _POINTS = 256  # on which the prior's spread of a nonlinear term is measured
 _MOST_ROUNDS = 6  # of fitting again, where several noise scales shift against each other
 _SETTLED = 0.05  # such a shift, in the log of an sd, that is not worth another round
 _MARGIN = 1.1  # of an automatic half-width over the best fit's largest residual
+_FEW_COUNTS, _MOST_SPARSE = 2, 0.2  # more counts than that below it take the deviance away from r
 _NOISELESS = 1e-12  # an sd below this share of the largest observation is rounding
 
 
@@ -40,16 +43,41 @@ def solve_at_chosen_weight(
 ) -> tuple[Scales, Solution, Weight]:
     """Return the noise's scales, the solution, and the weight that a rule chooses for it."""
     is_unknown = description.scales or description.automatic
+    _require_meaning(description, rule)
     scales, sd = _noise_from_best_fit(description, solver) if is_unknown else ({}, None)
     weight, rung = choose_weight(rule, *_ladder(description.problem(scales), solver, sd))
     return scales, rung.solution, weight
 
 
+def _require_meaning(description: Description, rule: str) -> None:
+    """Refuse a likelihood whose deviance cannot stand for χ² in this rule."""
+    for name in description.likelihoods:
+        observation = description.observations[name]
+        if description.scales or description.automatic or observation.pair_shape:
+            raise ModelError(
+                f"The entropy's weight cannot be chosen for the likelihood of '{name}' if it has "
+                "more than two classes, or beside a free scale. Give `entropy_weight` as a number."
+            )
+        law = description.noise_of(name, {})
+        assert isinstance(law, Expansion)
+        outcome, values = law.outcome, observation.values[~np.isnan(observation.by_row)]
+        is_sparse = outcome.is_discrete and np.mean(values < _FEW_COUNTS) > _MOST_SPARSE
+        if rule == AUTO and (
+            is_sparse or not outcome.shows_dispersion or observation.weights is not None
+        ):
+            raise ModelError(
+                f'`entropy_weight="{AUTO}"` needs a deviance that is about 1 for each observation, '
+                f"as that of large counts is and that of '{name}' is not. Use "
+                f'"{CROSS_VALIDATION}".'
+            )
+
+
 def rung_of(solution: Solution, weight: float, sd: Array | None = None) -> Rung:
     """Return a solution as the search sees it."""
     problem, multipliers = solution.problem, solution.multipliers
+    copies = problem.noisy * problem.weights / weight
     return Rung(
-        weight, problem.noise, problem.noisy, multipliers, lambda: solution.curvature, solution, sd
+        weight, problem.noise, copies, multipliers, lambda: solution.curvature, solution, sd
     )
 
 

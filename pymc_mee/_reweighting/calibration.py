@@ -90,7 +90,7 @@ class Calibrator:
                 block = BlockCurvature(rows, rows[:0], found.curvature(), [])
                 return DualCurvature([block], len(rows))
 
-            return Rung(weight, self.noise, noisy, found.point.noise.eta, curvature, found)
+            return Rung(weight, self.noise, 1.0 * noisy, found.point.noise.eta, curvature, found)
 
         first = first_rung(solve_at, term.variance(term.untilted)[noisy], self.noise.scale[noisy])
         chosen, rung = choose_weight(weight, solve_at, first)

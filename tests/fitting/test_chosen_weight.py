@@ -4,7 +4,7 @@ import numpy as np
 import pymc as pm
 import pytest
 import xarray as xr
-from scipy import optimize
+from scipy import optimize, special
 
 import pymc_mee as mee
 
@@ -178,3 +178,29 @@ def test_refusals_name_their_cause():
     with pm.Model(), pytest.raises(mee.ModelError, match="too few residuals"):  # noqa: PT012
         pm.Normal("y", pm.Poisson("f", 1, shape=40), pm.HalfNormal("sigma"), observed=TRUTH + 1)
         mee.fit(entropy_weight="auto")
+
+
+def counted(exposure):
+    counts = np.random.default_rng(6).poisson(exposure * BLUR @ TRUTH)
+    with pm.Model() as model:
+        pm.Poisson("y", exposure * BLUR @ pm.Poisson("f", 0.3, shape=len(GRID)), observed=counts)
+    return model, counts
+
+
+def test_large_counts_are_fitted_to_a_deviance_of_one_each():
+    model, counts = counted(200)
+    result = mee.fit(model, entropy_weight="auto")
+    deviance = 2 * special.kl_div(counts, 200 * BLUR @ result.mean["f"].values).sum()
+    assert 0.99 * ROWS < deviance < ROWS + 2 * np.sqrt(2 * ROWS)
+    assert np.abs(result.mean["f"] - TRUTH).sum() < 0.15 * TRUTH.sum()
+
+
+def test_small_counts_are_cross_validated():
+    model, _ = counted(0.5)
+    with pytest.raises(mee.ModelError, match='Use "cv"'):
+        mee.fit(model, entropy_weight="auto")
+    errors = [
+        float(np.abs(mee.fit(model, entropy_weight=weight).mean["f"] - TRUTH).sum())
+        for weight in ("cv", 0.001, 0.999)
+    ]
+    assert errors[0] < 0.7 * min(errors[1:])

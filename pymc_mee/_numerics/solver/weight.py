@@ -9,7 +9,8 @@ the least w whose score comes down to a level:
 - "cv" scores the residuals of leaving out one row at a time, to first order, and allows one row's
   worth above the least score.
 
-Every step is a ratio of weights, so the choice does not depend on any unit.
+Every step is a ratio of weights, so the choice does not depend on any unit. For a likelihood,
+the deviance takes the place of χ².
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ import numpy as np
 
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._numerics.laws import Law
+from pymc_mee._numerics.laws.expansion import expansions
 from pymc_mee._numerics.solver.solution import DualCurvature
 from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION, check_share
 from pymc_mee._utils.errors import ConvergenceError, ModelError, TimeLimitError
@@ -77,7 +79,7 @@ class Rung:
 
     weight: float
     noise: Law
-    noisy: Array  # whether each row is a measurement
+    copies: Array  # how many measurements each row counts as: 0 if it is none
     multipliers: Array
     curvature: Callable[[], DualCurvature]
     solution: Any  # the caller's own
@@ -85,7 +87,15 @@ class Rung:
 
     @property
     def count(self) -> int:
-        return int(np.count_nonzero(self.noisy))
+        return int(np.count_nonzero(self.copies))
+
+    @cached_property
+    def noisy(self) -> Array:
+        return self.copies > 0
+
+    @cached_property
+    def _tilt(self) -> Array:
+        return self.multipliers / self.weight / np.where(self.noisy, self.copies, 1)
 
     @cached_property
     def _coupled(self) -> Array:
@@ -93,15 +103,18 @@ class Rung:
 
     def _squares(self, leverage: Array | float) -> Array:
         """Return each row's squared residual in sds, with a share of its own pull undone."""
-        tilt, coupled = self.multipliers / self.weight, self._coupled
+        tilt, coupled = self._tilt, self._coupled
         log_mgf, mean, variance = self.noise.tilt(tilt)
         spare = np.broadcast_to(np.maximum(1 - leverage, _LEAST_SPARE), len(tilt))
-        residuals = mean - leverage / spare * tilt * variance
+        shift = leverage / spare * tilt * variance  # of E[φ]
         sd = self.noise.scale if self.sd is None else self.sd
-        squares = (residuals / np.where(self.noisy, sd, np.inf)) ** 2
+        squares = ((mean - shift) / np.where(self.noisy, sd, np.inf)) ** 2
         # Twice the divergence is the χ² of correlated Normal noise, with no whitening.
         squares[coupled] = (2 * (-tilt * mean - log_mgf) / spare**2)[coupled]
-        return squares
+        for rows, law in expansions(self.noise):  # the deviance, to second order in the shift
+            value, slope, curvature = law.loss
+            squares[rows] = 2 * value + shift[rows] * (2 * slope + curvature * shift[rows])
+        return np.where(self.noisy, squares, 0) * self.copies
 
     @cached_property
     def squares(self) -> Array:
@@ -114,7 +127,7 @@ class Rung:
         curvature = self.curvature()
         spare = np.where(self.noisy, 1 - curvature.leverage(), 0)
         if self._coupled.size:
-            root = sparse_root(self.noise, self.multipliers / self.weight)
+            root = sparse_root(self.noise, self._tilt)
             root, total = root[:, self.noise.grouped].tocsc(), 0.0
             for chunk in chunks(root.shape[1], len(spare)):
                 columns = root[:, chunk].toarray()
