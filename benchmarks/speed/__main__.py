@@ -9,12 +9,23 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.speed import breadth, cases, growth, linear, measure, reweighting, sampling
+from benchmarks.speed import (
+    breadth,
+    cases,
+    growth,
+    linear,
+    measure,
+    nonlinear,
+    reweighting,
+    sampling,
+)
 
 SECTIONS = {
     "linear": linear.beside_least_squares,
     "dual": linear.beside_optimizers,
     "reweight": reweighting.beside_bussilab,
+    "nutpie": nonlinear.beside_nutpie,
+    "groups": nonlinear.time_groups,
     "sample": sampling.beside_nuts,
     "root": sampling.beside_stock_root,
     "cold": sampling.beside_imports,

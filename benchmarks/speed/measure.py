@@ -53,7 +53,7 @@ def peak_bytes(call):
         tracemalloc.stop()
 
 
-def fresh_process(*arguments):
+def fresh_process(*arguments, timeout=None):
     """Run Python with an empty compile cache, and return what it prints."""
     with tempfile.TemporaryDirectory() as cache:
         flags = f"{os.environ.get('PYTENSOR_FLAGS', '')},base_compiledir={cache}".lstrip(",")
@@ -64,6 +64,7 @@ def fresh_process(*arguments):
             stdout=subprocess.PIPE,
             text=True,
             check=True,
+            timeout=timeout,
         ).stdout
 
 

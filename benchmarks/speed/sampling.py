@@ -41,7 +41,6 @@ def beside_nuts():
             "`sample`": duration(ours),
             "`pm.sample`": duration(peer),
             "Speed-up": times(peer / ours),
-            "Target": "20×",
         }
 
 
@@ -77,7 +76,6 @@ def beside_stock_root():
         "`root`": duration(peer),
         "Relative difference": f"{error:.0e}",
         "Speed-up": times(peer / own),
-        "Target": "10×",
     }
 
 
@@ -88,5 +86,4 @@ def beside_imports():
         "The whole script": duration(ours),
         f"`{IMPORTS}`": duration(peer),
         "Time, over the imports'": times(ours / peer),
-        "Target": "at most 2×",
     }

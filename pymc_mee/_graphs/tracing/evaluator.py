@@ -1,5 +1,6 @@
 """One term of a split curve, as the functions that a `Factor` holds."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ _NUDGE = 1e-6  # of the way to another point, which leaves an isolated singulari
 _COLUMNS_A_LAYER = 12  # with fewer, a reduced basis holds the columns as cheaply
 _TYPICAL_RANK = 8  # that a column adds to a reduced basis
 _LONG = 32  # rows, from which the size of φ on the nodes matters
+_NOISE_LINES, _NOISE_STEP = 16, 1e-2  # the step is a share of the way across the prior
+_LEVEL = 3  # differences that fall by less than this over two orders are noise,
+_MOST_NOISE = 1e-4  # unless they exceed this share of the curve
+_QUARTILE_SIZE = 1.15  # the upper quartile of the size of a standard normal
 _EPS = np.finfo(float).eps
 
 
@@ -58,10 +63,10 @@ class TermEvaluator:
             **vars(self.term),
             rows=rows,
             evaluate=self,
-            branch=self.branch,
+            branch=None if self.program.is_entire else self.branch,  # which has no pole
             packing=self.packing,
             packed=None if self.packing is None else self.packed,
-            rounding=None if self.program.has_black_box else self.rounding,
+            rounding=self.noise if self.program.has_black_box else self.rounding,
             proportional=self.proportional,
         )
 
@@ -128,6 +133,28 @@ class TermEvaluator:
         with np.errstate(all="ignore"):
             change = self._compute(points, note) - self._compute(disturb(None, points), disturb)
         return np.nan_to_num(change, posinf=0, neginf=0)
+
+    def noise(self, points: Array) -> Array:
+        """Return a draw of the noise that a black box shows around some points, row by row.
+
+        Along a short line, high differences of a smooth function die away, and those of noise keep
+        their level (Moré and Wild's ECnoise). The upper quartile passes over rare kinks.
+        """
+        shape = len(points), 1 + len(self._seeds), self.program.size
+        if self.term.cube_map.levels.any():
+            return np.zeros(shape)
+        starts = points[:: -(-len(points) // _NOISE_LINES)]
+        ends = probes(self.term.cube_map)[: len(starts)]
+        lines = starts + np.multiply.outer(_NOISE_STEP * np.arange(9), ends - starts)
+        values = self._compute(lines.reshape(-1, points.shape[1])).reshape(9, -1, *shape[1:])
+        lower, level = (
+            np.quantile(np.abs(np.diff(values, order, axis=0)[0]), 0.75, axis=0)
+            / math.comb(2 * order, order) ** 0.5
+            for order in (6, 8)
+        )
+        size = np.median(np.abs(values[0]), axis=0).max(axis=1, keepdims=True, initial=0)
+        level = np.where((level > lower / _LEVEL) & (level < _MOST_NOISE * size), level, 0)
+        return level / _QUARTILE_SIZE * np.random.default_rng(0).standard_normal(shape)
 
     def branch(self, points: Array) -> Array:
         chunks = self.program.chunks(len(points))

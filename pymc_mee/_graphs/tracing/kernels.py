@@ -34,8 +34,8 @@ class Merge:
     size: int
 
     def __call__(self, *parts: Any) -> Array:
-        shapes = [part.shape for part in parts if part is not None]
-        merged = np.zeros((*shapes[0][:-2], self.size, max(shape[-1] for shape in shapes)))
+        shape = max([part.shape[::-1] for part in parts if part is not None])  # the most points
+        merged = np.zeros((*shape[2:], self.size, shape[0]))
         for rows, part in zip(self.places, parts, strict=True):
             if part is not None:
                 merged[..., rows, :] = part

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from pymc_mee._graphs.tracing.kernels import BlackBox, Merge, Multiply, Take, links, push
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
@@ -15,9 +15,10 @@ from pymc_mee._utils.typing import Array, Matrix
 
 CACHED_NUMBERS = 16_384  # in a typical array of one chunk
 MAX_NUMBERS = 4_000_000  # alive at once in one chunk
-_BLACK_BOX_POINTS = 4096
+_BLACK_BOX_POINTS = 16_384
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
 _SUMS, _MOVES = (np.add, np.subtract, np.negative), (Take, Merge, Multiply)
+_ENTIRE = (*_SUMS, np.multiply, np.square, np.exp, np.sin, np.cos, np.tanh, special.expit)
 _FIRST = np.zeros(1, int)
 
 
@@ -40,6 +41,7 @@ class Program:
         self._sizes = [builder.sizes[target] for _, _, target, _ in builder.steps]
         self._typical_width = max(1, sum(self._sizes) // max(1, len(self._sizes)))
         self._has_matrix = any(type(step[0]) is Multiply for step in self._steps)
+        self.is_entire = all(k in _ENTIRE or isinstance(k, _MOVES) for k, *_ in self._steps)
         self.has_black_box = any(type(step[0]) is BlackBox for step in self._steps)
 
     def chunks(self, count: int, directions: int = 0) -> Iterator[slice]:
@@ -52,11 +54,13 @@ class Program:
         length = max(1, min(length, MAX_NUMBERS // (self.width * (1 + directions))))
         return runs(count, length)
 
-    def __call__(self, held: Array) -> Array:
+    def __call__(self, held: Array, moving: Array | None = None) -> Array:
         registers = self._registers.copy()
-        registers[0] = held
+        registers[0], registers[1] = held, moving
         for kernel, sources, target, _ in self._steps:
-            if len(sources) == 2:
+            if len(sources) == 1:
+                registers[target] = kernel(registers[sources[0]])
+            elif len(sources) == 2:
                 registers[target] = kernel(registers[sources[0]], registers[sources[1]])
             else:
                 registers[target] = kernel(*[registers[source] for source in sources])

@@ -27,6 +27,8 @@ _STEPS_LEFT = 100  # if more than this many would remain
 _MOST_STEPS = 20_000  # beyond those that end on the given times
 _SHORTEST = 1e-14  # a step, relative to the time, at which the solution has blown up
 _NUDGE = 1e-7  # relative, for the Jacobian's differences
+_STAGE_WEIGHTS = [np.append(1, row[:stage]) for stage, row in enumerate(DOP853.A)][1:]
+_FINAL_WEIGHTS = np.array([DOP853.B, DOP853.E5[:-1], DOP853.E3[:-1]])  # the step, and two errors
 
 
 @dataclass
@@ -114,19 +116,17 @@ def _attempt(
 def _explicit(slope: Slope, front: _Front, step: Array) -> tuple[Array, Array, Array, Array]:
     """Return new states, their slopes, errors of a high and a low order, and the fastest rate."""
     shape, count = front.state.shape, DOP853.n_stages
-    stages = np.empty((count, *shape))
-    flat, times = stages.reshape(count, -1), front.time + DOP853.C[:, None] * step
-    stages[0] = front.slope
-    for stage in range(1, count):
-        trial = (DOP853.A[stage, :stage] @ flat[:stage]).reshape(shape)
-        trial *= step
-        trial += front.state
-        stages[stage] = slope(trial, times[stage])
-    weights = np.array([DOP853.B, DOP853.E5[:count], DOP853.E3[:count]])
-    changes = (weights @ flat).reshape(3, *shape) * step
+    stages = np.empty((1 + count, *shape))  # the state, then each slope times the step
+    flat, times = stages.reshape(1 + count, -1), front.time + DOP853.C[:, None] * step
+    stages[0], stages[1] = front.state, front.slope * step
+    for stage, weights in enumerate(_STAGE_WEIGHTS, 2):
+        trial = np.dot(weights, flat[:stage]).reshape(shape)
+        last = slope(trial, times[stage - 1])
+        np.multiply(last, step, out=stages[stage])
+    changes = (_FINAL_WEIGHTS @ flat[1:]).reshape(3, *shape)
     state = front.state + changes[0]
     rate = slope(state, times[-1])
-    fastest = np.abs(rate - stages[-1]).max(axis=0) / np.abs(state - trial).max(axis=0)
+    fastest = np.abs(rate - last).max(axis=0) / np.abs(state - trial).max(axis=0)
     return state, rate, changes[1:], fastest
 
 

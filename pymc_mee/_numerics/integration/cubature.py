@@ -314,4 +314,4 @@ class Cubature(Integrator):
             draws, log_density = self._drawn(nodes, multipliers, eta)
             return draws, log_density - np.log(density.ravel()[boxes])
 
-        return Rejection(propose, _SAMPLING_BIAS, self.integrand.names)
+        return Rejection(propose, _SAMPLING_BIAS, self.integrand)

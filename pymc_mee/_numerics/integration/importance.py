@@ -219,7 +219,7 @@ class ImportanceSampler(Integrator):
 
         if self._stride:
             return partial(self._draw_by_chains, multipliers, eta)
-        return Rejection(propose, _SAMPLING_BIAS, self.integrand.names)
+        return Rejection(propose, _SAMPLING_BIAS, self.integrand)
 
     def _draw_by_chains(
         self, multipliers: Array, eta: Array, count: int, rng: np.random.Generator

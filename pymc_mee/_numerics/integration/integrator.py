@@ -152,7 +152,11 @@ class Integrator(ABC):
         nodes = kind(*patch[:4], features, integrand.factor.law, integrand.packing)
         if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
             starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
-            self.checked_size = integrand.require_bounded(starts, basis.unit)
+            if integrand.factor.branch is None and patch.cube.shape[1] == 1:
+                # There is no pole to find, and on a line the points show the top well enough.
+                self.checked_size = float(np.sqrt(nodes.squared_size.max()))
+            else:
+                self.checked_size = integrand.require_bounded(starts, basis.unit)
         self.basis = basis
         self.require_room(of_total)
         return nodes

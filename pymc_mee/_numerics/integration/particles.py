@@ -68,6 +68,9 @@ class Particles(ImportanceSampler):
         added = nodes[strongest].weighted(-_SPIKE_DISCOUNT)
         return Nodes.join([self._spike_nodes, added])[-_MOST_SPIKE_NODES:]
 
+    def rounding(self, focus: Focus) -> float:
+        return 0.0  # their scatter is far larger
+
     def allowed_error(self, tolerance: float) -> float:
         # The scatter of few points is itself too uncertain to accept.
         enough = self._size >= min(self._least_size(tolerance), self._largest_size)

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._utils.errors import ConvergenceError
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import normalized
@@ -29,7 +30,7 @@ class Rejection:
 
     propose: Callable[[int, np.random.Generator], tuple[Array, Array]]
     bias: float
-    names: str
+    integrand: Integrand
 
     @cached_property
     def _pilot_ceiling(self) -> float:
@@ -44,8 +45,8 @@ class Rejection:
         while (accepted := np.count_nonzero(keys > ceiling)) < count:
             if tried > _MOST_TRIES_A_DRAW * max(count, 1000):
                 raise ConvergenceError(
-                    f"Fewer than one in {_MOST_TRIES_A_DRAW} proposals for {self.names} is "
-                    "accepted. Fit again with a smaller `tol` or with narrower bounds."
+                    f"Fewer than one in {_MOST_TRIES_A_DRAW} proposals for {self.integrand.names} "
+                    "is accepted. Fit again with a smaller `tol` or with narrower bounds."
                 )
             if tried:
                 batch = min(int(1.1 * (count - accepted) * tried / (accepted + 1)) + 3, _BATCH)

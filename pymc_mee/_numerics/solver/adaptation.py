@@ -77,7 +77,9 @@ class Adaptation:
         self._stacked = len(self.integrators) > max(_MANY_FACTORS, _SCATTERED * filled) or any(
             integrator.integrand.packing for integrator in self.integrators
         )
-        self._trust = [integrator.trust for integrator in self.integrators]
+        # Among many factors, the one that moves most would hold all others back.
+        many = len(self.integrators) > _MANY_FACTORS
+        self._trust = [each.trust * each.boldness**many for each in self.integrators]
         self.reached: Assessment | None = None  # the last one at which the balances held
         self.found = [integrator.nodes[:0] for integrator in self.integrators]
         self.point: DualPoint

@@ -84,3 +84,19 @@ def test_the_bar_counts_calls(monkeypatch):
         assert monitor._bar.tasks[0].description == "1,200 calls"
     count_call()
     assert monitor.calls == 1200
+
+
+def test_the_noise_of_a_black_box_is_not_refined():
+    y = 2 * np.exp(-X[::4]) + np.random.default_rng(0).normal(0, 0.1, 10)
+
+    def fit_with(digits):
+        @pytensor.wrap_py(itypes=[pt.dvector], otypes=[pt.dvector])
+        def simulate(t):
+            return np.round(t[0] * np.exp(-t[1] * X[::4]), digits)
+
+        return fit_box(lambda t, xp: simulate(t), [0, 0], [4, 3], y, 0.3, time_limit=20)
+
+    exact, printed = fit_with(20), fit_with(4)
+    assert exact.mean_error["theta"].max() < 4e-6
+    assert np.all(np.abs(printed.mean - exact.mean)["theta"] <= printed.mean_error["theta"])
+    assert printed.mean_error["theta"].max() < 1e-3

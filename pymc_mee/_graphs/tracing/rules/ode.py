@@ -32,21 +32,25 @@ class _Solver:
     varying: Array  # the states whose slopes the program gives
     constants: Array  # the slopes of the others
     origin: float
-    times: Array
+    times: Array  # elapsed since the origin
+    backward: bool
+    reads_time: bool
 
     def __call__(self, inputs: Array) -> list[Array]:
         start, parameters = np.split(np.ascontiguousarray(inputs.T), [len(self.constants)])
-        path = integrate(self._slope, start, parameters, np.abs(self.times - self.origin))
+        path = integrate(self._slope, start, parameters, self.times)
         return [path.transpose(2, 0, 1)]
 
     def _slope(self, state: Array, elapsed: Array, parameters: Array) -> Array:
-        backward = self.times[-1] < self.origin
-        time = self.origin - elapsed if backward else self.origin + elapsed
-        slope = self.program(np.concatenate([state, time[None], parameters]))
+        inputs = state
+        if self.reads_time:
+            time = self.origin - elapsed if self.backward else self.origin + elapsed
+            inputs = np.concatenate([state, time[None]])
+        slope = self.program(inputs, parameters)
         if slope.shape != state.shape:
-            computed, slope = slope, np.tile(self.constants[:, None], len(time))
+            computed, slope = slope, np.tile(self.constants[:, None], len(elapsed))
             slope[self.varying] = computed
-        return -slope if backward else slope
+        return -slope if self.backward else slope
 
 
 def _right_hand_side(op: Any) -> tuple[Tape, Value]:
@@ -79,7 +83,12 @@ def _lower_ode(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequenc
     if tape.checks:  # only the Op's own solver makes them along the path
         return lower_opaque(op, node, values, scope)
     varying = np.flatnonzero(ids_of(slopes) != CONSTANT)
-    program = Program(tape, ids_of(slopes)[varying], np.arange(tape.n_parameters), varying[:0])
-    solver = _Solver(program, varying, constants_of(slopes), float(op.t0), times)
+    outputs, read = ids_of(slopes)[varying], np.zeros(tape.size, bool)
+    read[outputs] = True
+    tape.mark_ancestors(read)
+    reads_time, inputs = bool(read[op.n_states]), np.arange(tape.n_parameters)
+    program = Program(tape, outputs, inputs[: op.n_states + reads_time], inputs[op.n_states + 1 :])
+    elapsed, backward = np.abs(times - op.t0), times[-1] < op.t0
+    solver = _Solver(program, varying, constants_of(slopes), op.t0, elapsed, backward, reads_time)
     [states] = call_batched(solver, [concatenate(values)], [(len(times), op.n_states)])
     return [states, Failure(UntraceableError())]  # the sensitivities need the Op's own solver
