@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint
+from pymc_mee._numerics.dual.face import face_direction
 from pymc_mee._numerics.dual.newton import Descent, Status
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.solver.solution import BlockCurvature, DualCurvature
@@ -21,7 +22,6 @@ from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError
 from pymc_mee._utils.typing import Array, Label
 
-_STRAY = 1e-6  # an entry of a direction below this share of the greatest is the descent's own error
 _ON_FACE = 1e-5  # the distance from a face, in the balances' units, within which a row lies on it
 _WITHIN = 1e-9  # relative: weights that pass a bound by no more than this are within it
 _BISECTIONS = 7  # between bounds that cannot be met and bounds that can
@@ -128,14 +128,11 @@ class Calibrator:
         return None
 
     def _face(self, descent: Descent) -> Face | None:
-        """Return the face that blocked a descent, if the targets lie on it and need no noise."""
-        dual, direction = descent.point.dual, descent.direction.multipliers
-        size = np.abs(direction) * dual.unit * dual.balances.noiseless
-        for own in (direction * (size > _STRAY * size.max()), direction * (size > 0)):
-            if abs(dual.margin(dual.lift(own), descent.point)) <= 1:
-                level = own @ (self.observed - self.noise.center)
-                return Face(own, float(level), _ON_FACE * size.sum())
-        return None
+        if (move := face_direction(descent)) is None:
+            return None
+        direction, unit = move.multipliers, descent.point.dual.unit
+        level = direction @ (self.observed - self.noise.center)
+        return Face(direction, float(level), float(_ON_FACE * np.abs(direction) @ unit))
 
     def _on_face(self, term: DrawTerm, weight: float, face: Face) -> Calibration | None:
         table, mass = on_faces(term.table, [face])
