@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from pymc_mee._numerics.dual.dual import EPS, Balances, Move
+from pymc_mee._numerics.dual.face import LawFace, face_direction
 from pymc_mee._numerics.dual.feasibility import Conflict, find_conflict, proven_conflict
 from pymc_mee._numerics.dual.newton import Descent
 from pymc_mee._numerics.dual.terms import LinearTerm
@@ -37,6 +38,7 @@ _ROUGHEST = 5e-3  # the default tolerance gives way to this where the budget can
 _FEASIBILITY_ONLY = 0.02  # the tolerance for blocks of a problem that is already infeasible
 _EXACT_BASIS = 1e-11  # a basis that drops less than this serves any noise
 _NARROWER_NOISE = 100  # any other serves noise this many times narrower than it was made for
+_CANCELLED = 1e-13  # the rounding of a sum of many entries, relative to its size
 _UNPROVABLE = 1e12  # a range of φ, in noise units, whose rounding can pass for a conflict
 # Shares of an observation that may be lost to rounding: in a result, and in calling it a boundary
 _DROWNED, _BLURRED = 1e-2, 1e-3
@@ -190,12 +192,40 @@ class BlockSolver:
             try:
                 return collect(adaptation.solve())
             except BlockedError as blocked:
+                if on_face := self._on_face(block, blocked.descent, adaptation.monitor):
+                    return on_face
                 if conflict := self._conflict(adaptation, blocked.descent, blocked.proven):
                     return conflict
                 if not (blocked.proven and adaptation.integrators) and (attempt or not self.saved):
                     break  # a second try would only repeat the first
         raise OverBudgetError(
             "Newton's method stalled, though the data are not provably infeasible"
+        )
+
+    def _on_face(self, block: Block, descent: Descent, monitor: Monitor) -> BlockResult | None:
+        """Solve with the linear term confined to the face that blocked a descent, if any."""
+        move = face_direction(descent) if len(block.columns) else None
+        if move is None or any(eta.any() for eta in move.etas[1:]):
+            return None
+        curve, linear = self.problem.curve, self.problem.curve.linear
+        slope = np.bincount(block.columns, move.etas[0], linear.law.size)
+        if (face := LawFace.of(linear.law, slope)) is None:
+            return None
+        law = face.confined()
+        baseline = curve.baseline + linear.design @ (law.center - linear.law.center)
+        # A row that is pinned whole is met but for the rounding of that difference.
+        wanted = self.problem.observed - self.problem.noise.center
+        is_met = np.abs(wanted - baseline) <= _CANCELLED * np.abs(curve.baseline)
+        baseline = np.where(is_met, wanted, baseline)
+        curve = replace(curve, baseline=baseline, linear=replace(linear, law=law))
+        confined = replace(self, problem=replace(self.problem, curve=curve), diagnose=False)
+        if isinstance(result := confined(block, monitor), Conflict):
+            return None
+        # A finite λ that is steep enough gives the same P*, and needs no other care.
+        length = face.length(np.bincount(block.columns, result.linear_tilt, law.size))
+        return result._replace(
+            multipliers=result.multipliers + length * move.multipliers,
+            linear_tilt=result.linear_tilt + length * move.etas[0],
         )
 
     def _conflict(self, adaptation: Adaptation, descent: Descent, proven: bool) -> Conflict | None:

@@ -114,12 +114,6 @@ def test_data_on_the_boundary(curve, y, noise):
     assert "boundary" in str(error)
 
 
-def test_a_die_that_always_shows_six_is_on_the_boundary():
-    with pm.Model(), pytest.raises(mee.InfeasibleError, match="boundary"):  # noqa: PT012
-        mee.Balance("y", mee.Points("face", np.arange(1, 7)), noise=0, observed=6)
-        mee.fit()
-
-
 def test_a_needle_that_the_first_nodes_miss_is_not_called_infeasible():
     def needle(t, xp):
         return xp.exp(-((t[0] - 0.6173) ** 2 + (t[1] - 0.2719) ** 2) / 2e-6) * np.ones(1)
