@@ -2,7 +2,7 @@
 
 Run ``python benchmarks/regimes.py``; ``--help`` lists the options. Each regime adds a model to the
 enclosing one, and returns the true values of the variables to score. Unless its name says "fixed",
-the truth is drawn from the prior.
+the truth is drawn from the prior, or under a likelihood or instruments from the middle of it.
 """
 
 import argparse
@@ -112,6 +112,74 @@ def step(x, p, xp):
     return p[0] * (x > p[1])
 
 
+def outcome(rng, family, rows):
+    """A regression with two slopes under each kind of likelihood."""
+    x, beta = rng.normal(size=(rows, 3)), rng.uniform(-1, 1, 3)
+    x[:, 0] = 1
+    eta, line = x @ beta, x @ pm.Uniform("beta", -10, 10, shape=3)
+    if family == "logit":
+        pm.Bernoulli("y", logit_p=line, observed=eta + rng.logistic(size=rows) > 0)
+    elif family == "Poisson":
+        pm.Poisson("y", pt.exp(line), observed=rng.poisson(np.exp(eta)))
+    elif family == "negative binomial":
+        counts = rng.negative_binomial(2, 2 / (2 + np.exp(eta)))
+        pm.NegativeBinomial("y", mu=pt.exp(line), alpha=pm.HalfNormal("alpha", 10), observed=counts)
+    elif family == "gamma":
+        alpha = pm.HalfNormal("alpha", 10)
+        pm.Gamma("y", alpha, alpha / pt.exp(line), observed=rng.gamma(2, np.exp(eta) / 2))
+    else:
+        whole = pm.Normal.dist(line, pm.HalfNormal("sigma", 5))
+        pm.Censored("y", whole, 0, None, observed=np.maximum(eta + rng.normal(size=rows), 0))
+    return {"beta": beta}
+
+
+def ranks(rng):
+    x, beta, cuts = rng.normal(2, 1, (200, 2)), rng.uniform(-1, 1, 2), np.array([-1.0, 0.2, 1.5])
+    cuts += 2 * beta.sum()
+    observed = np.searchsorted(cuts, x @ beta + rng.logistic(size=200))
+    free = pm.Normal("cuts", 0, 10, shape=3, transform=pm.distributions.transforms.ordered)
+    pm.OrderedLogistic("y", x @ pm.Uniform("beta", -10, 10, shape=2), free, observed=observed)
+    return {"beta": beta, "cuts": cuts}
+
+
+def choices(rng):
+    x, beta = rng.normal(size=(200, 2)), rng.uniform(-1, 1, (2, 2))
+    observed = np.argmax(np.pad(x @ beta, [(0, 0), (1, 0)]) + rng.gumbel(size=(200, 3)), axis=1)
+    odds = x @ pm.Uniform("beta", -10, 10, shape=(2, 2))
+    pm.Categorical("y", logit_p=pt.concatenate([pt.zeros((200, 1)), odds], 1), observed=observed)
+    return {"beta": beta}
+
+
+def grouped_choices(rng):
+    group, x, beta = np.repeat(np.arange(30), 10), rng.normal(size=300), rng.uniform(-1, 1, 2)
+    observed = beta[0] + beta[1] * x + rng.normal(0, 0.8, 30)[group] + rng.logistic(size=300) > 0
+    free, effects = (
+        pm.Normal("beta", 0, 5, shape=2),
+        pm.Normal("u", 0, pm.HalfNormal("tau", 2), shape=30),
+    )
+    pm.Bernoulli("y", logit_p=free[0] + free[1] * x + effects[group], observed=observed)
+    return {"beta": beta}
+
+
+def photons(rng):
+    t, lower, upper = np.linspace(0, 10, 80), [5, 0.3, 0.2], [30, 1.5, 3]
+    truth, theta = rng.uniform(lower, upper), pm.Uniform("theta", lower, upper)
+    pm.Poisson(
+        "y", decay(t, theta, pt) + theta[2], observed=rng.poisson(decay(t, truth, np) + truth[2])
+    )
+    return {"theta": truth}
+
+
+def endogenous(rng):
+    z, shock, beta = rng.normal(size=(200, 4)), rng.normal(size=200), rng.uniform(-1, 1, 2)
+    z[:, 0] = 1
+    x = np.column_stack([z[:, 0], z[:, 1:].sum(axis=1) / 2 + shock])
+    observed = x @ beta + (shock + rng.normal(size=200)) * (1 + (z[:, 1] > 0)) / 2
+    line, noise = x @ pm.Uniform("beta", -10, 10, shape=2), pm.Normal.dist(0, pm.HalfNormal("s", 5))
+    mee.Balance("y", line, noise=noise, observed=observed, instruments=z)
+    return {"beta": beta}
+
+
 REGIMES = {
     "12 unknowns, 8 rows": partial(regression, rows=8, size=12),
     "3 unknowns, 6 rows": partial(regression, rows=6, size=3),
@@ -132,26 +200,40 @@ REGIMES = {
     "Two sinusoids, 60 rows": curve(sinusoids, (0, 10, 60), [0.5, 0.5, 0.5, 4], [3, 3, 3, 8], 0.1),
     "Narrow peak in a wide box": curve(peak, (380, 520, 80), [1, 3, 400], [2, 8, 500], 0.007),
     "Step at an unknown place": curve(step, (0, 10, 30), [1, 1], [3, 9], 0.2),
+    **{
+        f"Likelihood: {family}, {rows} rows": partial(outcome, family=family, rows=rows)
+        for family in ("logit", "Poisson", "negative binomial", "gamma", "Tobit")
+        for rows in (40, 400)
+    },
+    "Likelihood: ordered logit, 200 rows": ranks,
+    "Likelihood: three classes, 200 rows": choices,
+    "Likelihood: logit with 30 random effects": grouped_choices,
+    "Likelihood: decay of counts, no link": photons,
+    "Three instruments, 200 rows": endogenous,
     "Fixed spectrum of two peaks, bins": partial(spectrum, scored="bins", peaks=True),
     "Fixed spectrum of two peaks, sums": partial(spectrum, scored="sums", peaks=True),
 }
 
 
 def trial(regime, rng):
-    """Return whether each interval covers, the error, the standard error and the prior's share."""
+    """Return whether each interval covers, the error, its sd, the prior's share and the truth."""
     with pm.Model():
         truth = regime(rng)
         found = mee.fit(random_seed=rng, progressbar=False).summary(list(truth))
     values = np.concatenate([np.ravel(x) for x in truth.values()])
     covers = (found.lower <= values) & (values <= found.upper)
-    return np.array([covers, found.estimate - values, found.stderr, found.prior_share])
+    return np.array([covers, found.estimate - values, found.stderr, found.prior_share, values])
 
 
 def measure(regime, runs):
-    """Return the coverage, the median entry's rms stderr / rms error, and the mean share."""
+    """Return the coverage, the median entry's rms stderr / rms error, the mean share and the bias.
+
+    The bias is the largest, over the entries, of the mean error away from zero, in rms errors.
+    """
     trials = np.array([trial(regime, rng) for rng in np.random.default_rng(0).spawn(runs)])
     errors, stderr = np.sqrt(np.mean(trials[:, 1:3] ** 2, axis=0))
-    return trials[:, 0].mean(), np.median(stderr / errors), trials[:, 3].mean()
+    bias = np.mean(trials[:, 1] * np.sign(trials[:, 4]), axis=0) / errors
+    return trials[:, 0].mean(), np.median(stderr / errors), trials[:, 3].mean(), max(bias, key=abs)
 
 
 def main():
@@ -159,12 +241,15 @@ def main():
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the regimes' names")
     options = parser.parse_args()
-    print("| Regime | Coverage, % | rms `stderr` / rms error | Mean `prior_share` |")
-    print("| --- " * 4 + "|")
+    print(
+        "| Regime | Coverage, % | rms `stderr` / rms error | Mean `prior_share` | Bias / rms error |"
+    )
+    print("| --- " * 5 + "|")
     for name, regime in REGIMES.items():
         if any(part in name for part in options.only):
-            coverage, ratio, share = measure(regime, options.runs)
-            print(f"| {name} | {100 * coverage:.0f} | {ratio:.2f} | {share:.2f} |", flush=True)
+            coverage, ratio, share, bias = measure(regime, options.runs)
+            cells = f"{100 * coverage:.0f} | {ratio:.2f} | {share:.2f} | {bias:+.2f}"
+            print(f"| {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

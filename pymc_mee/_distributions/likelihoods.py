@@ -3,9 +3,8 @@
 With `for_tails`, a reader chooses a predictor in which `Outcome.at_least` holds.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from pymc_mee._distributions.parameters import COUNT, INCREASING, NUMBER, POSITI
 from pymc_mee._graphs.inverse_links import binary_link, class_logits, monomial, ordered_link
 from pymc_mee._graphs.traversal import random_sources
 from pymc_mee._numerics.laws import outcomes
-from pymc_mee._numerics.laws.classes import Choices, Ranks
+from pymc_mee._numerics.laws.classes import Choices, LinklessChoices, Ranks, RankTallies
 from pymc_mee._numerics.laws.links import Logit
 from pymc_mee._numerics.laws.outcomes import Outcome
 from pymc_mee._utils.axes import Shape
@@ -43,17 +42,14 @@ class Likelihood:
     mean: Variable
     build: Callable[..., Outcome]  # from the flat observations and parameters
     parameters: Sequence[Parameter] = field(default_factory=tuple)
-    n_classes: int = 0  # of an outcome whose curve has a last axis of pairs of classes
+    n_classes: int = 0  # of an outcome whose mean has a last axis of classes
     counts_classes: bool = False  # whether its observations have a last axis of classes
+    part_shape: Shape = ()  # the axes that the curve has for each observation
+    takes_log: bool = False  # whether the curve is the logarithm of a mean that has no link
 
     def unit_shape(self, values: Shape) -> Shape:
         """Return the shape of the independent observations, given that of their values."""
         return values[:-1] if self.counts_classes else values
-
-    @property
-    def pair_shape(self) -> Shape:
-        """The axes that the curve has for each observation."""
-        return (math.comb(self.n_classes, 2),) if self.n_classes else ()
 
     def comparable(self, values: Array) -> Array:
         """Return observations in the form of `mean`: a class becomes its indicators."""
@@ -74,7 +70,7 @@ class Likelihood:
 def poisson(mu: Variable, for_tails: bool = False) -> Likelihood:
     mean = monomial(mu)
     if mean.is_exponential or for_tails:
-        return Likelihood(mean.log(), mu, outcomes.Counts)
+        return Likelihood(mean.log(), mu, outcomes.Counts, takes_log=not mean.is_exponential)
     return Likelihood(mu, mu, outcomes.LinklessCounts)
 
 
@@ -82,7 +78,13 @@ def negative_binomial(n: Variable, p: Variable, for_tails: bool = False) -> Like
     link, argument = binary_link(p) or (None, p)
     mean = monomial(n * (pt.exp(-argument) if link == Logit() else (1 - p) / p))
     alpha = Parameter("alpha", n, POSITIVE)
-    return Likelihood(mean.log(), mean.value(), outcomes.DispersedCounts, [alpha])
+    return Likelihood(
+        mean.log(),
+        mean.value(),
+        outcomes.DispersedCounts,
+        [alpha],
+        takes_log=not mean.is_exponential,
+    )
 
 
 def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
@@ -100,7 +102,9 @@ def gamma(alpha: Any, scale: Variable, for_tails: bool = False) -> Likelihood:
     if powers == [-1] and not random_sources(mean.exponents) and not for_tails:
         rate = monomial(1 / (alpha * scale)).value()
         return Likelihood(rate, mean.value(), outcomes.AmountsByRate, shape)
-    return Likelihood(mean.log(), mean.value(), outcomes.Amounts, shape)
+    return Likelihood(
+        mean.log(), mean.value(), outcomes.Amounts, shape, takes_log=not mean.is_exponential
+    )
 
 
 def normal(mu: Variable, sigma: Variable, for_tails: bool = False) -> Likelihood:
@@ -118,7 +122,7 @@ def log_normal(mu: Variable, sigma: Variable, for_tails: bool = False) -> Likeli
 def censored(whole: Likelihood, lower: Variable, upper: Variable) -> Likelihood:
     limits = [Parameter("lower", lower, NUMBER), Parameter("upper", upper, NUMBER)]
     build = partial(_censored, whole.build)
-    return Likelihood(whole.curve, whole.mean, build, [*limits, *whole.parameters])
+    return replace(whole, build=build, parameters=[*limits, *whole.parameters])
 
 
 def _censored(
@@ -132,16 +136,17 @@ def _censored(
 
 def classes(n: Variable | None, p: Variable, n_classes: int) -> Likelihood:
     """Read a Multinomial or, without `n`, a Categorical."""
-    if n is None and (ordered := ordered_link(p)):
+    trials = Parameter("n", pt.constant(1) if n is None else n, COUNT)
+    mean = p if n is None else n[..., None] * p
+    tallies = partial(Likelihood, mean=mean, n_classes=n_classes, counts_classes=n is not None)
+    if ordered := ordered_link(p):
         link, curve, cutpoints = ordered
         cuts = Parameter("cutpoints", cutpoints, INCREASING, core=1)
-        return Likelihood(curve, p @ np.arange(n_classes), partial(Ranks, link=link), [cuts])
-    logits, (first, second) = class_logits(p), np.triu_indices(n_classes, 1)
-    return Likelihood(
-        logits[..., first] - logits[..., second],
-        p if n is None else n[..., None] * p,
-        partial(Choices, n_classes=n_classes),
-        [Parameter("n", pt.constant(1) if n is None else n, COUNT)],
-        n_classes,
-        counts_classes=n is not None,
-    )
+        if n is None:
+            return Likelihood(curve, p @ np.arange(n_classes), partial(Ranks, link=link), [cuts])
+        return tallies(curve, build=partial(RankTallies, link=link), parameters=[trials, cuts])
+    if (logits := class_logits(p)) is None:
+        return tallies(p, build=LinklessChoices, parameters=[trials], part_shape=(n_classes,))
+    first, second = np.triu_indices(n_classes, 1)
+    odds = logits[..., first] - logits[..., second]
+    return tallies(odds, build=Choices, parameters=[trials], part_shape=first.shape)

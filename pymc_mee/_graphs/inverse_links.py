@@ -229,13 +229,21 @@ def ordered_link(p: Variable) -> tuple[Link, Variable, Variable] | None:
     return None
 
 
-def class_logits(p: Variable) -> Variable:
-    """Return log p, up to terms that all the classes on its last axis share."""
+def class_logits(p: Variable) -> Variable | None:
+    """Return log p up to terms that all classes share, or None if p ends in no exponential."""
     p = _bare(p)
+    if isinstance(p.owner_op, AdvancedSubtensor) and _keeps_last_axis(p):
+        inner = class_logits(p.owner.inputs[0])
+        return None if inner is None else _moved(p, inner)
     if isinstance(p.owner_op, Softmax) and tuple(p.owner.op.axis or ()) == (p.ndim - 1,):
         return p.owner.inputs[0]
     own = ({x: w for x, w in part.items() if not _is_shared(x)} for part in monomial(p))
-    return Monomial(*own).log()
+    return shares.log() if (shares := Monomial(*own)).is_exponential else None
+
+
+def _keeps_last_axis(x: Variable) -> bool:
+    """Whether `x` picks entries along the first axis of a tensor that has more."""
+    return len(x.owner.op.idx_list) == 1 < x.owner.inputs[0].ndim
 
 
 def _is_shared(x: Variable) -> bool:

@@ -54,14 +54,14 @@ class Observation:
         )
 
     @property
-    def pair_shape(self) -> Shape:
+    def part_shape(self) -> Shape:
         """The axes of the rows that make up one unit."""
-        return self.likelihood.pair_shape if self.likelihood else ()
+        return self.likelihood.part_shape if self.likelihood else ()
 
     @property
     def shape(self) -> Shape:
         """The shape of its rows."""
-        return (self.instruments.size,) if self.instruments else self.unit_shape + self.pair_shape
+        return (self.instruments.size,) if self.instruments else self.unit_shape + self.part_shape
 
     @cached_property
     def balanced(self) -> Variable:
@@ -74,7 +74,7 @@ class Observation:
 
     def missing(self, shape: Shape) -> "Observation":
         """Return the variable with rows of another shape, and no observations."""
-        units = shape[: len(shape) - len(self.pair_shape)]
+        units = shape[: len(shape) - len(self.part_shape)]
         values = np.full(units + self.values.shape[len(self.unit_shape) :], np.nan)
         return replace(self, values=values, weights=None, instruments=None)
 
@@ -85,13 +85,14 @@ class Observation:
 
     @property
     def by_row(self) -> Array:
-        """`values`, NaN without weight. A pair of classes has the difference of their counts."""
+        """`values`, NaN without weight. For classes, counts that stand for them."""
         if self.instruments:
             return self.instruments.of_values(self.values)
-        if self.pair_shape:
-            counts = self.comparable
-            first, second = np.triu_indices(counts.shape[-1], 1)
-            return counts[..., first] - counts[..., second] + 0 * counts.sum(-1, keepdims=True)
+        if self.likelihood and self.likelihood.n_classes:
+            counts = self.comparable + 0 * self.comparable.sum(axis=-1, keepdims=True)
+            if not self.part_shape:
+                return counts @ np.arange(counts.shape[-1])
+            return counts[..., np.arange(*self.part_shape) % counts.shape[-1]]
         if self.weights is None or self.weights.shape != self.values.shape:
             return self.values
         return np.where(self.weights > 0, self.values, np.nan)
@@ -128,9 +129,9 @@ class Description:
     def rows(self) -> Layout:
         """The layout of the observations, missing ones included."""
         dims = {
-            name: (*self.axes.dims_of(name, x.unit_shape), f"{name}_pair")
+            name: (*self.axes.dims_of(name, x.unit_shape), f"{name}_part")
             for name, x in self.observations.items()
-            if x.pair_shape
+            if x.part_shape
         }
         dims |= {name: (f"{name}_moment",) for name in self.instruments}
         axes = replace(self.axes, dims={**self.axes.dims, **dims}) if dims else self.axes
@@ -146,7 +147,7 @@ class Description:
         """The position in `units` of each row. A moment has that of its variable's first."""
         parts = []
         for x, span in zip(self.observations.values(), self.units.slices.values(), strict=True):
-            own = np.arange(span.start, span.stop).repeat(math.prod(x.pair_shape))
+            own = np.arange(span.start, span.stop).repeat(math.prod(x.part_shape))
             parts.append(np.full(x.shape, span.start) if x.instruments else own)
         return np.concatenate(parts)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
@@ -25,6 +26,7 @@ from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
+_FLOOR = 1e-7  # of the least positive observation: added to a mean, it changes no answer
 MAX_PAIRS = 2**24  # of classes, over all observations: each is a row of the design
 
 
@@ -41,20 +43,28 @@ def read_outcome(
                 "Exponential, Gamma, Poisson, NegativeBinomial or Binomial, or use sample_bayes."
             )
         inner = reader(*whole.owner.op.dist_params(whole.owner), for_tails=True)
-        return likelihoods.censored(inner, lower, upper)
+        return likelihoods.censored(_floored(inner, values), lower, upper)
     if isinstance(node.op, pm.Categorical | pm.Multinomial):
         *n, p = node.op.dist_params(node)
         return _read_classes(rv.name, n[0] if n else None, p, values, evaluate)
     if family.likelihood is None or (family.moving and not is_weighted):
         return None
-    return family.likelihood(*node.op.dist_params(node))
+    return _floored(family.likelihood(*node.op.dist_params(node)), values)
+
+
+def _floored(likelihood: Likelihood, values: Array) -> Likelihood:
+    """Keep the logarithm of a mean finite where its prior reaches zero."""
+    if not likelihood.takes_log:
+        return likelihood
+    floor = _FLOOR * np.min(values, where=values > 0, initial=np.nanmax(values, initial=0) or 1.0)
+    return replace(likelihood, curve=pt.log(likelihood.mean + floor))
 
 
 def _read_classes(
     name: str, n: Variable | None, p: Variable, values: Array, evaluate: Evaluate
 ) -> Likelihood:
     count = int(evaluate([p.shape[-1]])[0])
-    known = values[~np.isnan(values)]
+    known = values[~np.isnan(values)] if n is None else np.nonzero(values > 0)[-1]
     if count < 2 or (n is not None and values.shape[-1:] != (count,)):
         raise ModelError(
             f"'{name}' has probabilities for {count} classes. Give it two or more, and counts with "
@@ -63,13 +73,16 @@ def _read_classes(
     if n is None and not np.isin(known, np.arange(count)).all():
         raise ModelError(f"'{name}' has {count} classes. Number its observations 0 to {count - 1}.")
     found = likelihoods.classes(n, p, count)
-    if math.prod(found.unit_shape(values.shape) + found.pair_shape) > MAX_PAIRS and found.n_classes:
+    if (
+        math.prod(found.unit_shape(values.shape) + found.part_shape) > MAX_PAIRS
+        and found.part_shape
+    ):
         raise ModelError(
             f"The observations of '{name}' hold more than {MAX_PAIRS:,} pairs of its {count} "
             "classes. Merge rare classes, or add up equal rows in a pm.Multinomial."
         )
     empty = np.setdiff1d(np.arange(1, count - 1), known)
-    if not found.n_classes and empty.size and random_sources([found.parameters[0].tensor]):
+    if empty.size and random_sources(x.tensor for x in found.parameters if x.name == "cutpoints"):
         raise ModelError(
             f"No observation of '{name}' is in class {empty[0]}, so the cutpoints around it would "
             "meet. Leave that class and one cutpoint out, and number the other classes in order."

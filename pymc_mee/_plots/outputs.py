@@ -54,9 +54,9 @@ class Outputs:
         self.rows: dict[str, xr.DataArray] = {}  # the flat row of each observation
         data = constant_data(self._description, estimation.scales)
         for name in map(str, choose(self._whole, var_names, coords).data_vars):
-            if self._description.observations[name].pair_shape:
+            if getattr(self._description.likelihoods.get(name), "n_classes", 0):
                 raise ModelError(
-                    f"'{name}' holds classes without an order, which lie on no axis. Leave it out "
+                    f"'{name}' has a mean for each class, which lies on no one axis. Leave it out "
                     "of `var_names`, and plot the draws of `sample` with arviz.plot_ppc_dist."
                 )
             if self._x.get(name) is None:

@@ -145,7 +145,10 @@ def _estimated_means(fit: Fit) -> Array:
         description.trace_curve(estimation.scales)(theta[None])[0], estimation.scales
     )
     return description.rows.join(
-        {k: np.nan if x.pair_shape else means[k] for k, x in description.observations.items()}
+        {
+            k: means[k] if means[k].shape == x.shape else np.nan
+            for k, x in description.observations.items()
+        }
     )
 
 

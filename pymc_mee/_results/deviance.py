@@ -42,7 +42,7 @@ def _of_calibration(law: Expansion, leverage: Array) -> float:
     # Equal predictions stay together, lest the order of the rows decide.
     edges = np.quantile(law.point, np.arange(1, count) / count)
     group = np.searchsorted(edges, law.point)
-    score, information = (np.bincount(group, x) for x in law.loss[1:])
+    score, information = (np.bincount(group, x) for x in (law.loss.slope, law.scale**-2))
     used = information > 0
     return float(
         special.chdtrc(max(used.sum() - 2, 1), np.sum(score[used] ** 2 / information[used]))

@@ -66,7 +66,7 @@ class Source:
             description, [likelihood.curve, *(x.tensor for x in likelihood.parameters)]
         )
         ends = np.cumsum([math.prod(shape) for shape in function.shapes])[:-1]
-        cores = [len(observation.pair_shape), *(x.core for x in likelihood.parameters)]
+        cores = [len(observation.part_shape), *(x.core for x in likelihood.parameters)]
         units, subject = observation.unit_shape, f"The likelihood of '{name}'"
 
         @np.errstate(all="ignore")

@@ -280,6 +280,10 @@ def test_choices_match_the_multinomial_logit():
     held_out = fit.loo(groups % 2).predicted["y"][groups % 2 == 0]
     rest = sm.MNLogit(CHOICES[groups % 2 == 1], X[groups % 2 == 1]).fit(disp=False)
     assert_allclose(held_out, rest.predict(X[groups % 2 == 0]), atol=1e-6)
+    assert_allclose(
+        fit.summary(data={"x": X[:2]})["estimate"], expected.predict(X[:2]).ravel(), atol=1e-6
+    )
+    assert fit.predict({"x": X[:2]}, draws=5).predictions["y"].shape == (4, 5, 2)
     drawn = fit.sample(500, of="estimate", random_seed=0).posterior_predictive["y"]
     assert_allclose([(drawn == k).mean() for k in range(3)], np.bincount(CHOICES) / R, atol=0.005)
     for method in ("rows", "residuals"):
@@ -302,7 +306,7 @@ def test_a_decay_of_counts_without_a_link_is_nearest_in_kl():
         fit.summary(),
         optimize.minimize(divergence, [9, 0.6, 0.7], method="Nelder-Mead").x,
     )
-    assert_allclose((table["estimate"] - nearest) / table["stderr"], 0, atol=0.1)
+    assert_allclose((table["estimate"] - nearest) / table["stderr"], 0, atol=0.002)
     assert_allclose(fit.multipliers["y"][y == 0], 1, atol=1e-6)
 
 
@@ -398,3 +402,67 @@ def test_draws_predictions_and_saving_work_on_counts_with_gaps():
 def test_what_cannot_be_fitted_is_refused(likelihood, message):
     with pytest.raises(mee.ModelError, match=message):
         fit_of(likelihood)
+
+
+def test_tallies_of_ranks_give_the_fit_of_the_ranks():
+    group, transform = (X[:, 1] > [[-1], [0], [1]]).sum(axis=0), pm.distributions.transforms.ordered
+    tallies = np.array([np.bincount(RANKS[group == at], minlength=4) for at in range(4)])
+    tables = []
+    for is_tallied in (False, True):
+        with pm.Model():
+            slope, cuts = (
+                pm.Normal("slope", 0, 9),
+                pm.Normal("cuts", 0, 9, shape=3, transform=transform),
+            )
+            if is_tallied:
+                pm.OrderedMultinomial(
+                    "y", slope * np.arange(4), cuts, tallies.sum(1), observed=tallies
+                )
+            else:
+                pm.OrderedLogistic("y", slope * group, cuts, observed=RANKS)
+            fit = mee.fit(progressbar=False)
+        tables.append(fit.summary())
+    assert_allclose(tables[1]["estimate"], tables[0]["estimate"], atol=1e-4)
+    assert_allclose(tables[1]["stderr"], tables[0]["stderr"], rtol=0.1)
+    drawn = fit.predict(of="estimate", random_seed=0).predictions["y"]
+    assert_allclose(drawn.mean(("chain", "draw")), fit.fitted["y"], atol=0.6)
+
+
+def test_shares_without_a_link_have_the_multinomials_errors():
+    counts = np.array([200, 300, 500])
+    with pm.Model():
+        pm.Multinomial("y", 1000, pm.Dirichlet("p", np.ones(3)), observed=counts)
+        table = mee.fit().summary()
+    shares = counts / 1000
+    assert_allclose(table["estimate"], shares, atol=0.003)
+    assert_allclose(table["stderr"], np.sqrt(shares * (1 - shares) / 1000), rtol=0.03)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "y"),
+    [
+        (
+            lambda y: pm.NegativeBinomial("y", mu=pm.Exponential("m", 0.1), alpha=2, observed=y),
+            DISPERSED,
+        ),
+        (lambda y: pm.Gamma("y", 2, 2 / pm.Uniform("m", 0, 50), observed=y), AMOUNTS),
+    ],
+)
+def test_the_prior_of_a_mean_without_a_link_may_reach_zero(likelihood, y):
+    with pm.Model():
+        likelihood(y)
+        row = mee.fit(progressbar=False).summary().loc["m"]
+    assert_allclose(row.estimate, y.mean(), atol=0.1 * row.stderr)
+    assert_allclose(row.stderr, y.std() / np.sqrt(R), rtol=0.03)
+
+
+def test_marginal_effects_come_with_their_errors():
+    expected = sm.Logit(YES, X).fit(disp=False, cov_type="HC0").get_margeff()
+    with pm.Model():
+        b = pm.Normal("b", 0, 100, shape=3)
+        p = pt.sigmoid(X @ b)
+        pm.Deterministic("effect", b[1:] * (p * (1 - p)).mean())
+        pm.Bernoulli("y", p, observed=YES)
+        table = mee.fit().summary("effect")
+    assert_allclose(table["estimate"], expected.margeff, rtol=1e-4)
+    assert_allclose(table["stderr"], expected.margeff_se, rtol=0.03)

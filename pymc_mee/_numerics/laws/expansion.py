@@ -7,7 +7,6 @@ no more than that, and moves m as it goes. So do the errors, with m at the solut
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,28 +50,6 @@ class Expansion(Normal):
         super().__init__(center, self.sd)
         if (information := outcome.information(self.point)) is not None:
             self.scale = np.where((information > 0) & (value < np.inf), information**-0.5, self.sd)
-
-    @cached_property
-    def _expected(self) -> Outcome:
-        return self.outcome.observing(self.outcome.mean(self.point))
-
-    @quietly
-    def divergence(self, curves: Array) -> Loss:
-        """Return the KL divergence of the outcome's law at `curves` from that at `point`.
-
-        Unless the loss is linear in the outcome, it is to second order.
-        """
-        if not self.outcome.is_linear:
-            slope = (curves - self.point) / self.scale**2
-            return Loss(
-                slope * (curves - self.point) / 2,
-                slope,
-                np.broadcast_to(self.scale**-2, slope.shape),
-            )
-        value, slope, curvature = self._expected.loss(curves)
-        unit = self.outcome.unit(curves)
-        floor = np.maximum(np.abs(slope) / (_LONGEST_RESIDUAL * unit), _FLATTEST / unit**2)
-        return Loss(value, slope, np.maximum(curvature, floor))
 
     def take(self, index: Array) -> Law:
         index = np.asarray(index, dtype=np.intp)

@@ -112,7 +112,7 @@ class Logit(Link):
         return special.log_expit(z)
 
     def quantile(self, probability: Array) -> Array:
-        return special.logit(probability)
+        return np.log(probability / (1 - probability))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import special
 
 from pymc_mee._numerics.laws.links import Link, Logit, LogitBeta, LogOfGamma, Loss, Probit
-from pymc_mee._utils.indexing import select
+from pymc_mee._utils.indexing import compact, select
 from pymc_mee._utils.typing import Array
 
 _TRACE = 1e-9  # stands for a count of 0 where there is no link, and so keeps the mean in range
@@ -29,7 +29,6 @@ class Outcome(ABC):
 
     y: Array
     is_discrete: ClassVar[bool] = True
-    is_linear: ClassVar[bool] = True  # whether ℓ is affine in y, up to terms without m
 
     @abstractmethod
     def loss(self, m: Array) -> Loss:
@@ -94,7 +93,7 @@ def is_count(y: Array) -> Array:
     return (y >= 0) & (y == np.floor(y))
 
 
-def _count_loss(count: Array, mean: Array) -> Loss:
+def count_loss(count: Array, mean: Array) -> Loss:
     """Return half a Poisson's deviance, as a function of its mean."""
     count = np.maximum(count, _TRACE)
     ratio = np.where(mean > 0, count / mean, np.inf)
@@ -143,7 +142,7 @@ class LinklessCounts(Counts):
     """Poisson, with the mean m."""
 
     def loss(self, m: Array) -> Loss:
-        return _count_loss(self.y, m)
+        return count_loss(self.y, m)
 
     def start(self) -> Array:
         return self.y + 0.5
@@ -200,20 +199,32 @@ class Trials(Outcome):
     def loss(self, m: Array) -> Loss:
         y, n = self.y, self.n
         if self.link is None:
-            hits, misses = _count_loss(y, n * m), _count_loss(n - y, n * (1 - m))
+            hits, misses = count_loss(y, n * m), count_loss(n - y, n * (1 - m))
             slope, curvature = hits.slope - misses.slope, hits.curvature + misses.curvature
             return Loss(hits.value + misses.value, n * slope, n * n * curvature)
-        if isinstance(self.link, Logit):  # in terms of the less likely side, so nothing cancels
-            odds, is_likely = np.exp(-(size := np.abs(m))), m > 0
-            rare, count = odds / (1 + odds), np.abs(n * is_likely - y)
-            expected = n * rare
-            value = n * np.log1p(odds) + count * size + self._saturated
-            return Loss(value, (expected - count) * (1 - 2.0 * is_likely), expected * (1 - rare))
+        if isinstance(self.link, Logit):
+            return self._logit_loss(m)
         value, slope, curvature = (
             np.where(y > 0, y * hit, 0) + np.where(y < n, (n - y) * miss, 0)
             for hit, miss in zip(self.link.tail(m, True), self.link.tail(m, False), strict=True)
         )
         return Loss(value + self._saturated, slope, curvature)
+
+    def _logit_loss(self, m: Array) -> Loss:
+        """Work with the less likely side, so that nothing cancels, and in place, for speed."""
+        size, n, is_likely = np.abs(m), compact(self.n), m > 0
+        odds = np.exp(-size)
+        value = np.log1p(odds)
+        value *= n
+        rare = np.divide(odds, 1 + odds, out=odds)
+        count = n * is_likely - self.y  # of the less likely side, and negative for successes
+        size *= np.abs(count)
+        value += size
+        value += self._saturated
+        expected = n * rare
+        count -= np.copysign(expected, is_likely - 0.5, out=size)
+        expected *= np.subtract(1, rare, out=rare)
+        return Loss(value, count, expected)
 
     def log_peak(self) -> Array:
         ways = -np.log1p(self.n) - special.betaln(self.y + 1, self.n - self.y + 1)
@@ -292,7 +303,7 @@ class AmountsByRate(Amounts):
     """Gamma of shape `alpha`, with the mean 1 / m."""
 
     def loss(self, m: Array) -> Loss:
-        value, slope, curvature = _count_loss(self.alpha, (rate := self.alpha * self.y) * m)
+        value, slope, curvature = count_loss(self.alpha, (rate := self.alpha * self.y) * m)
         return Loss(value, slope * rate, curvature * rate**2)
 
     def start(self) -> Array:
@@ -311,7 +322,6 @@ class Readings(Outcome):
 
     sigma: Array
     is_log: bool
-    is_linear: ClassVar[bool] = False
     is_discrete: ClassVar[bool] = False
 
     def _on_line(self, y: Array) -> Array:
@@ -351,7 +361,6 @@ class Censored(Outcome):
     whole: Outcome
     lower: Array
     upper: Array
-    is_linear: ClassVar[bool] = False
 
     @cached_property
     def _is_cut(self) -> Array:
