@@ -17,6 +17,9 @@ from ._plots import plot_multipliers as plot_multipliers
 from ._plots import plot_noise as plot_noise
 from ._plots import plot_noise_path as plot_noise_path
 from ._plots import plot_predictions as plot_predictions
+from ._plots.weights import plot_balance as plot_balance
+from ._plots.weights import plot_weight_path as plot_weight_path
+from ._plots.weights import plot_weights as plot_weights
 from ._results.fit import Fit as Fit
 from ._results.prediction.loo import CrossValidation as CrossValidation
 from ._results.sensitivity.derivatives import Sensitivity as Sensitivity

@@ -57,6 +57,8 @@ def plot_noise_path(
 
     Where the path is flat, the result does not hang on the noise that you stated. It starts at the
     first factor for which the data are feasible. Restrictions and hierarchical scales are kept.
+    So is a chosen weight of the entropy, which is marked: under Normal noise, a factor f is the
+    same as f² times α.
 
     Parameters
     ----------
@@ -109,20 +111,23 @@ def plot_noise_path(
         for end in (("lower", "upper") if ESTIMATE in wanted else ())
     ]
 
+    weight = estimation.weight
+    fitted = f"chosen, α = {1 / weight.noise:.3g}" if weight.rule else "stated noise"
+
     def panel(name: str, entry: xr.DataArray) -> Panel:
         def along(path: Sequence[xr.Dataset]) -> Array:
             return np.array([float(step[name].sel(entry.coords)) for step in path])
 
-        marks = [Mark("ref_line", "stated noise", "vline", (0.0,), {"width": 1})]
+        marks = [Mark("ref_line", fitted, "vline", (0.0,), {"width": 1})]
         if ends:
             band = (x, *map(along, ends))
             marks.append(Mark("band", _PATHS[ESTIMATE], "fill_between_y", band, {"alpha": 0.25}))
         for answer, path in paths.items():
             series, y, style = _PATHS[answer], along(path), DASHED if answer == ENSEMBLE else {}
             marks += [Mark("line", series, "line", (x, y), style), points("point", series, x, y)]
-        return Panel(marks, "factor on the noise", "value", _log_ticks(x))
+        return Panel(marks, "factor on the noise", "value", log_ticks(x))
 
-    colours = {_PATHS[answer]: COLOURS[answer] for answer in paths} | {"stated noise": GREY}
+    colours = {_PATHS[answer]: COLOURS[answer] for answer in paths} | {fitted: GREY}
     return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
         facets, colours, panel
     )
@@ -177,9 +182,9 @@ def plot_asymptotics(
         y, yticks = chosen[name].sel(entry.coords).values, None
         if name not in ("estimate", "ensemble_mean") and (y > 0).any():
             y = np.log10(np.where((y > 0) & np.isfinite(y), y, np.nan))
-            yticks = _log_ticks(y)
+            yticks = log_ticks(y)
         marks = [Mark("line", "MEE", "line", (x, y)), points("point", "MEE", x, y)]
-        return Panel(marks, "observations, r", _NORMS.get(name, "value"), _log_ticks(x), yticks)
+        return Panel(marks, "observations, r", _NORMS.get(name, "value"), log_ticks(x), yticks)
 
     canvas = Canvas(plot_collection, backend, labeller, visuals, pc_kwargs)
     return canvas.draw(chosen.isel(r=0, drop=True).fillna(0), {"MEE": "C0"}, panel)
@@ -211,7 +216,7 @@ def _widened(estimation: Estimation, factors: Array, progressbar: bool) -> dict[
     return dict(sorted(fits.items()))
 
 
-def _log_ticks(logs: Array) -> Ticks | None:
+def log_ticks(logs: Array) -> Ticks | None:
     """Return round ticks for an axis that holds log10 of its values, as every backend can draw."""
     logs = logs[np.isfinite(logs)]
     if not len(logs):
