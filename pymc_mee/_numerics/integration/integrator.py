@@ -255,8 +255,9 @@ class Integrator(ABC):
         return self.evaluate(tops)
 
     def affordable(self, values: float, least: int, most: int) -> int:
-        """Return the power of two of points that yields about `values` values of φ."""
-        return int(np.clip(2 ** int(np.log2(max(values / self.integrand.cost, 1))), least, most))
+        """Return the power of two of points that yields about `values` values of φ, in budget."""
+        count = min(values / self.integrand.cost, self.capacity / 2)
+        return int(np.clip(2 ** int(np.log2(max(count, 1))), least, most))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"resources": Resources()}

@@ -87,3 +87,8 @@ def test_rounding_of_a_large_offset_is_not_refined(within):
     assert far.ensemble.n_nodes <= 2 * plain.ensemble.n_nodes
     assert np.all(np.abs(far.mean - offset - plain.mean) <= far.mean_error + plain.mean_error)
     assert far.mean_error.max() < 0.01
+
+
+def test_probes_fit_the_budget_of_one_factor_among_thousands(monkeypatch):
+    monkeypatch.setattr("pymc_mee._numerics.solver.block_solver.MOST_BLOCK_VALUES", 3 * 30_000)
+    assert solution_of(panel(3, "level")).mean_error.max() < 1e-5
