@@ -30,6 +30,7 @@ from pymc_mee._model.formula_data import (
     total_encoding,
     trials_encoding,
 )
+from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 _CENTERED = "_centered"
@@ -43,6 +44,11 @@ def from_bambi(spec: Any) -> Model:
     graph holds the data as constants, so each predictor is written again on `pm.Data`.
     """
     if not spec.built:
+        if Model.get_context(error_if_none=False) is not None:
+            raise ModelError(
+                "The Bambi model would be built into the enclosing PyMC model. Move this call out "
+                "of the `with` block."
+            )
         spec.build()
     original, parts = spec.backend.model, spec.backend.distributional_components
     graph, copies = fgraph_from_model(original)
@@ -133,7 +139,7 @@ class _Rewriter:
         classes = (None,) * (part.output.ndim - 1)
         terms = [self.variables[_name(x)] for x in [component.intercept_term] if x]
         for offset in component.offset_terms.values():
-            terms.append(self._term(offset.name, offset.term, design)[:, *classes])
+            terms.append(self._term("offset", offset.term, design)[:, *classes])
         if common := list(component.common_terms.values()):
             columns = [self._term(_name(x), x.term, design) for x in common]
             matrix = pt.concatenate([pt.atleast_2d(x, left=False) for x in columns], axis=1)

@@ -5,6 +5,7 @@ import cloudpickle
 import numpy as np
 import pandas as pd
 import polars as pl
+import pymc as pm
 import pytest
 import statsmodels.api as sm
 from scipy import special
@@ -84,7 +85,7 @@ def mixed():
     "formula",
     [
         "y ~ 1",
-        "y ~ 0 + arm + x:arm + offset(z)",
+        "y ~ 0 + arm + x:arm + offset(z / 2)",
         "y ~ scale(x) + np.log(z) + C(unit)",
         "y ~ bs(x, knots=KNOTS) + poly(z, 2)",
         "y ~ x + (x|unit) + (0 + arm|unit)",
@@ -152,6 +153,11 @@ def test_a_model_is_built_again_after_its_priors_change():
     model.build()
     model.set_priors({"x": bambi.Prior("Uniform", lower=2, upper=3)})
     assert 2 <= mee.fit(model).estimate["x"] <= 3
+
+
+def test_a_model_is_not_built_into_another():
+    with pm.Model(), pytest.raises(mee.ModelError, match="out of the `with` block"):
+        mee.fit(bambi.Model("y ~ x", PANEL))
 
 
 def test_rows_that_bambi_drops_lose_their_labels():
