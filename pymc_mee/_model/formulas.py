@@ -139,7 +139,7 @@ class _Rewriter:
         classes = (None,) * (part.output.ndim - 1)
         terms = [self.variables[_name(x)] for x in [component.intercept_term] if x]
         for offset in component.offset_terms.values():
-            terms.append(self._term("offset", offset.term, design)[:, *classes])
+            terms.append(self._term("offset", offset.term, design).ravel()[:, *classes])
         if common := list(component.common_terms.values()):
             columns = [self._term(_name(x), x.term, design) for x in common]
             matrix = pt.concatenate([pt.atleast_2d(x, left=False) for x in columns], axis=1)

@@ -85,6 +85,7 @@ def mixed():
     "formula",
     [
         "y ~ 1",
+        "y ~ x + offset(0.5)",
         "y ~ 0 + arm + x:arm + offset(z / 2)",
         "y ~ scale(x) + np.log(z) + C(unit)",
         "y ~ bs(x, knots=KNOTS) + poly(z, 2)",
