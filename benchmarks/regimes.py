@@ -226,7 +226,7 @@ def trial(regime, rng):
 
 
 def measure(regime, runs):
-    """Return the coverage, the median entry's rms stderr / rms error, the mean share and the bias.
+    """Return the coverage, the median rms stderr / rms error, the mean share and the bias.
 
     The bias is the largest, over the entries, of the mean error away from zero, in rms errors.
     """

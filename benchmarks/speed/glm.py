@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import pymc as pm
 import statsmodels.api as sm
-from sklearn.linear_model import LogisticRegression, PoissonRegressor
 
 from benchmarks.speed.measure import best, duration, times
 from benchmarks.speed.models import fit
@@ -14,6 +13,8 @@ NEWTON = {"solver": "newton-cholesky", "fit_intercept": False, "tol": 1e-8}
 
 
 def logit(X, eta, rng):
+    from sklearn.linear_model import LogisticRegression
+
     y = (eta + rng.logistic(size=len(eta)) > 0).astype(int)
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=X @ pm.Normal("beta", 0, 100, shape=X.shape[1]), observed=y)
@@ -21,6 +22,8 @@ def logit(X, eta, rng):
 
 
 def poisson(X, eta, rng):
+    from sklearn.linear_model import PoissonRegressor
+
     y = rng.poisson(np.exp(eta))
     with pm.Model() as model:
         pm.Poisson("y", pm.math.exp(X @ pm.Normal("beta", 0, 100, shape=X.shape[1])), observed=y)

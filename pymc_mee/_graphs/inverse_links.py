@@ -180,7 +180,11 @@ def _bottlenecks(p: Variable) -> Iterator[list[Variable]]:
             return
         frontier = frontier - {last} | {x for x in last.owner.inputs if _number(x) is None}
         copies = list(frontier)
-        if copies and all(equal_computations([x], copies[:1]) for x in copies[1:]):
+        if (
+            copies
+            and copies[0].ndim == p.ndim
+            and all(equal_computations([x], copies[:1]) for x in copies[1:])
+        ):
             yield copies
 
 

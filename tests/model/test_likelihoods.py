@@ -466,3 +466,31 @@ def test_marginal_effects_come_with_their_errors():
         table = mee.fit().summary("effect")
     assert_allclose(table["estimate"], expected.margeff, rtol=1e-4)
     assert_allclose(table["stderr"], expected.margeff_se, rtol=0.03)
+
+
+def test_the_manuals_recipes_find_a_known_truth():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=4000)
+    mean = np.exp(0.7 + 0.5 * x)
+
+    def tobit(m):
+        whole = pm.Normal.dist(m, pm.HalfNormal("sigma", 3))
+        cut(lambda _: whole, 0.7 + 0.5 * x + rng.normal(size=4000), 0.6)(m)
+
+    def amounts(m):  # in place of a Weibull
+        y, alpha = mean * rng.weibull(2, 4000) / special.gamma(1.5), pm.HalfNormal("alpha", 9)
+        pm.Gamma("y", alpha, alpha / pt.exp(m), observed=y)
+
+    for likelihood in [
+        tobit,
+        amounts,
+        lambda m: pm.Poisson("y", pt.exp(m), observed=rng.geometric(1 / (1 + mean)) - 1),
+        lambda m: pm.Bernoulli("y", logit_p=m, observed=rng.random(4000) < mean / (1 + mean)),
+    ]:
+        with pm.Model():
+            b = pm.Uniform("b", -5, 5, shape=2)
+            likelihood(b[0] + b[1] * pm.Data("x", x))
+            fit = mee.fit(progressbar=False)
+        assert_allclose((fit.estimate["b"] - [0.7, 0.5]) / fit.stderr["b"], 0, atol=3)
+        assert (fit.stderr["b"] < 0.04).all()
+        assert np.isfinite(fit.predict({"x": [0.0]}, draws=5).predictions["y"]).all()

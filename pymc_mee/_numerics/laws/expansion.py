@@ -39,11 +39,14 @@ class Expansion(Normal):
         self.outcome, self.point = outcome, outcome.start() if point is None else point
         value, slope, curvature = outcome.loss(self.point)
         unit = outcome.unit(self.point)
-        steepest = np.maximum(np.abs(slope), np.abs(tilt))
-        floor = np.maximum(steepest / (_LONGEST_RESIDUAL * unit), _FLATTEST / unit**2)
-        self.loss = Loss(value, slope, np.maximum(curvature, floor))
-        variance = 1 / self.loss.curvature
-        center = slope * variance - self.point
+        floor = np.abs(slope)  # in place from here on, as a fit spends a third of its time here
+        np.maximum(floor, np.abs(tilt), out=floor)
+        floor /= _LONGEST_RESIDUAL * unit
+        np.maximum(floor, _FLATTEST / unit**2, out=floor)
+        self.loss = Loss(value, slope, np.maximum(curvature, floor, out=floor))
+        center = slope / floor
+        center -= self.point
+        variance = 1 / floor
         if not np.isfinite(center.sum()):  # as on missing rows
             center, variance = np.where(np.isfinite(center), [center, variance], [[0.0], [1.0]])
         self.sd = np.sqrt(variance)
@@ -103,10 +106,12 @@ def advance(
             there = Expansion(
                 law.outcome, law.point + share * step, 0 if tilt is None else tilt[rows]
             )
-            rise = there.loss.value - law.loss.value - share * law.loss.slope * step
-            excess += weights[rows] @ rise
-            missed = (there.loss.slope - law.loss.slope - change) * there.sd
-            error = max(error, np.abs(missed).max())
+            rise = weights[rows] @ (there.loss.value - law.loss.value)
+            excess += rise - share * np.einsum("i,i,i", weights[rows], law.loss.slope, step)
+            missed = there.loss.slope - law.loss.slope
+            missed -= change
+            missed *= there.sd
+            error = max(error, missed.max(), -missed.min())
             new.append(there)
         if excess <= _SUFFICIENT * share * gain or (error < _SLIGHT and np.isfinite(excess)):
             return with_expansions(noise, new), error if share == 1 else np.inf

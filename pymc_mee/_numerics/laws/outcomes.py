@@ -13,9 +13,11 @@ import numpy as np
 from scipy import special
 
 from pymc_mee._numerics.laws.links import Link, Logit, LogitBeta, LogOfGamma, Loss, Probit
-from pymc_mee._utils.indexing import compact, select
+from pymc_mee._utils.indexing import select
+from pymc_mee._utils.matrices import runs
 from pymc_mee._utils.typing import Array
 
+_RUN = 2**13  # rows
 _TRACE = 1e-9  # stands for a count of 0 where there is no link, and so keeps the mean in range
 _LARGEST_RATE = 1e15  # from which counts are drawn: they stay whole numbers in floating point
 
@@ -211,20 +213,19 @@ class Trials(Outcome):
         return Loss(value + self._saturated, slope, curvature)
 
     def _logit_loss(self, m: Array) -> Loss:
-        """Work with the less likely side, so that nothing cancels, and in place, for speed."""
-        size, n, is_likely = np.abs(m), compact(self.n), m > 0
-        odds = np.exp(-size)
-        value = np.log1p(odds)
-        value *= n
-        rare = np.divide(odds, 1 + odds, out=odds)
-        count = n * is_likely - self.y  # of the less likely side, and negative for successes
-        size *= np.abs(count)
-        value += size
+        """Work with the less likely side, so that nothing cancels, in runs that stay in cache."""
+        value, slope, curvature = np.empty((3, len(m)))
+        for rows in runs(len(m), _RUN):
+            own, n = m[rows], self.n[rows]
+            odds = np.exp(-(size := np.abs(own)))
+            count = n * ~np.signbit(own) - self.y[rows]  # on that side; negative for successes
+            rare = odds / (total := 1 + odds)
+            np.add(n * np.log(total), size * np.abs(count), out=value[rows])
+            rare *= n
+            np.subtract(count, np.copysign(rare, own), out=slope[rows])
+            np.divide(rare, total, out=curvature[rows])
         value += self._saturated
-        expected = n * rare
-        count -= np.copysign(expected, is_likely - 0.5, out=size)
-        expected *= np.subtract(1, rare, out=rare)
-        return Loss(value, count, expected)
+        return Loss(value, slope, curvature)
 
     def log_peak(self) -> Array:
         ways = -np.log1p(self.n) - special.betaln(self.y + 1, self.n - self.y + 1)
@@ -279,7 +280,8 @@ class Amounts(Outcome):
 
     def start(self) -> Array:
         # Not log y, which has a long tail where the shape is small.
-        return np.log(self.y + np.nanmedian(self.y) / (1 + self.alpha))
+        known = self.y[self.y > 0]
+        return np.log(self.y + (np.median(known) if known.size else 0) / (1 + self.alpha))
 
     def mean(self, m: Array) -> Array:
         return np.exp(m)
