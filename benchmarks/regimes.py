@@ -216,7 +216,7 @@ REGIMES = {
 
 
 def trial(regime, rng):
-    """Return whether each interval covers, the error, its sd, the prior's share and the truth."""
+    """Return whether each interval covers, the error, its sd, the prior share and the truth."""
     with pm.Model():
         truth = regime(rng)
         found = mee.fit(random_seed=rng, progressbar=False).summary(list(truth))

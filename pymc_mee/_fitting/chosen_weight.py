@@ -53,7 +53,7 @@ def _require_meaning(description: Description, rule: str) -> None:
     """Refuse a likelihood whose deviance cannot stand for χ² in this rule."""
     for name in description.likelihoods:
         observation = description.observations[name]
-        if description.scales or description.automatic or observation.pair_shape:
+        if description.scales or description.automatic or observation.part_shape:
             raise ModelError(
                 f"The entropy's weight cannot be chosen for the likelihood of '{name}' if it has "
                 "more than two classes, or beside a free scale. Give `entropy_weight` as a number."

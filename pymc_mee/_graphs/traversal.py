@@ -1,6 +1,6 @@
 """Copying and searching a model's graph, without compiling it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pytensor.tensor as pt
@@ -42,6 +42,12 @@ def rebuild(
     for variable in outputs:
         look_up(variable)
     return new
+
+
+def replaced(tensors: Sequence[Variable], by: Mapping[Variable, Variable]) -> list[Variable]:
+    """Return the tensors with some of the variables under them swapped for others."""
+    copies = rebuild(tensors, lambda old, new: by.get(old, new))
+    return [copies[x] for x in tensors]
 
 
 def core_op(node: Apply) -> Op:

@@ -1,6 +1,6 @@
 """The checks that PyMC makes outside the curve: of priors' parameters, and in Deterministics."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pymc as pm
@@ -12,7 +12,7 @@ from pytensor.raise_op import Assert, CheckAndRaise
 from pytensor.tensor.elemwise import DimShuffle
 
 from pymc_mee._graphs.tracing import require_checks
-from pymc_mee._graphs.traversal import core_op, rebuild, sources
+from pymc_mee._graphs.traversal import core_op, replaced, sources
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._utils.typing import Array
 
@@ -54,16 +54,11 @@ def _prior_checks(description: Description) -> Iterator[Variable]:
             [rv] = rv.owner.inputs
         if sources(rv.owner.inputs, known).isdisjoint(known):
             continue
-        parameters = _replaced(rv.owner.inputs, inputs)
+        parameters = replaced(rv.owner.inputs, inputs)
         given = rv.owner.clone_with_new_inputs(parameters).outputs[rv.index]
         value = rv.type()
-        values[value] = pt.zeros_like(_replaced([rv], known)[0], rv.dtype)
+        values[value] = pt.zeros_like(replaced([rv], known)[0], rv.dtype)
         for x in ancestors([pm.logp(given, value, warn_rvs=False)]):
             if getattr(x.owner_op, "can_be_replaced_by_ninf", False):
                 check = Assert(f"{x.owner.op.msg}, in the prior of {name}")
-                yield check(pt.zeros(()), *_replaced(x.owner.inputs[1:], values))
-
-
-def _replaced(tensors: Sequence[Variable], by: Mapping[Variable, Variable]) -> list[Variable]:
-    copies = rebuild(tensors, lambda old, new: by.get(old, new))
-    return [copies[x] for x in tensors]
+                yield check(pt.zeros(()), *replaced(x.owner.inputs[1:], values))

@@ -19,7 +19,7 @@ from pymc_mee._distributions.families import family_of
 from pymc_mee._distributions.likelihoods import Likelihood
 from pymc_mee._distributions.noise import family_name
 from pymc_mee._distributions.parameters import check_parameters, flatten
-from pymc_mee._graphs.traversal import is_elementwise, random_sources, rebuild, sources
+from pymc_mee._graphs.traversal import is_elementwise, random_sources, replaced, sources
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._utils.axes import Shape
@@ -135,8 +135,7 @@ def without_weights(
         return rv, None
     graph = node.op.fgraph.unfreeze()
     inputs = dict(zip(graph.inputs, node.inputs, strict=True))
-    drawn = graph.outputs[rv.index]
-    inner = rebuild([drawn], lambda old, new: inputs.get(old, new))[drawn]
+    [inner] = replaced([graph.outputs[rv.index]], inputs)
     inner.name, value = rv.name, rv.type()
     if family_of(inner).likelihood is None:
         return rv, None

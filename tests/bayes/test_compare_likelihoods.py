@@ -44,3 +44,13 @@ def test_classes_without_an_order_have_only_a_log_score():
     shares = np.array([np.bincount(y[1 - fold == FOLDS]) / 30 for fold in (0, 1)])
     assert_allclose(row.log_score, -np.log(shares[FOLDS, y]).mean(), rtol=0.02)
     assert np.isnan([row.rmse, row.crps, row.coverage]).all()
+
+
+def test_a_censored_reading_scores_the_probability_of_its_tail():
+    y = np.maximum(np.random.default_rng(0).normal(size=60), 0)
+    with pm.Model():
+        whole = pm.Normal.dist(pm.Normal("level", 0, 1e-3) * np.ones(60), 1)
+        pm.Censored("y", whole, 0, None, observed=y)
+        table = mee.compare({"MEE": mee.fit()}, folds=FOLDS, draws=100, random_seed=0)
+    expected = -np.where(y > 0, stats.norm.logpdf(y), np.log(0.5)).mean()
+    assert_allclose(table["log_score"], expected, rtol=1e-3)

@@ -16,6 +16,7 @@ from pymc_mee._bayes.held_out import HeldOutModel
 from pymc_mee._bayes.refit import PosteriorRefit
 from pymc_mee._distributions.balance_ops import AutoBalanceRV
 from pymc_mee._graphs.tracing import Trace
+from pymc_mee._graphs.traversal import replaced
 from pymc_mee._model.description import Observation
 from pymc_mee._model.read import resolve_model
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
@@ -50,19 +51,22 @@ def _as_numbers(observation: Observation) -> Array:
 def _logps(
     trace: Callable[[list[Variable]], Trace],
     observed: Iterable[tuple[Variable, Array, Shape]],
+    parents: Iterable[Variable],
     drawn: Array,
     units: Array,
 ) -> Array:
     """Return the logp of some units at each draw, or NaN where one has none by itself."""
-    parts = []
+    parts, inputs = [], {rv: rv.type() for rv in parents}  # so that PyMC takes them as given
     for rv, values, shape in observed:
         try:
-            logp = pm.logp(rv, np.nan_to_num(values).astype(rv.dtype), warn_rvs=False)
+            logp = pm.logp(
+                replaced([rv], inputs)[0], np.nan_to_num(values).astype(rv.dtype), warn_rvs=False
+            )
         except ModelError:
             logp = None
         is_whole = logp is not None and logp.ndim == len(shape)
         parts.append(pt.full(shape, logp if is_whole else np.nan).ravel())
-    function = trace(parts)
+    function = trace(replaced(parts, {x: rv for rv, x in inputs.items()}))
     with np.errstate(all="ignore"):
         found = np.vstack([function(drawn[x])[:, units] for x in chunks(len(drawn), function.size)])
     # A draw that makes no distribution, as with cutpoints out of order, gives no probability.
@@ -110,7 +114,8 @@ class FitEntrant:
         logps = None
         if with_logp:
             observed = [(x.rv, x.values, x.unit_shape) for x in whole.observations.values()]
-            logps = _logps(partial(source.trace, whole), observed, drawn, units)
+            parents = [x.rv for x in whole.latents.values()] + [x.rv for x in whole.scales.values()]
+            logps = _logps(partial(source.trace, whole), observed, parents, drawn, units)
         return Prediction(mean, draws, logps)
 
 
@@ -195,7 +200,7 @@ class PosteriorEntrant:
         if with_logp:
             values = self.rows.split(self.observed)
             observed = [(model.likelihoods[name], x, x.shape) for name, x in values.items()]
-            logps = _logps(model.trace, observed, drawn, rows)
+            logps = _logps(model.trace, observed, model.model.free_RVs, drawn, rows)
         return Prediction(draws.mean(axis=0), draws, logps)
 
 
