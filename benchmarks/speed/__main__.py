@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks.speed import (
     breadth,
     cases,
+    glm,
     growth,
     linear,
     measure,
@@ -23,6 +24,7 @@ from benchmarks.speed import (
 SECTIONS = {
     "linear": linear.beside_least_squares,
     "dual": linear.beside_optimizers,
+    "glm": glm.beside_glms,
     "reweight": reweighting.beside_bussilab,
     "nutpie": nonlinear.beside_nutpie,
     "groups": nonlinear.time_groups,

@@ -51,6 +51,7 @@ def solve_at_chosen_weight(
 
 def _require_meaning(description: Description, rule: str) -> None:
     """Refuse a likelihood whose deviance cannot stand for χ² in this rule."""
+    description.require_observations("Choosing the entropy's weight", "Give it as a number.")
     for name in description.likelihoods:
         observation = description.observations[name]
         if description.scales or description.automatic or observation.part_shape:
