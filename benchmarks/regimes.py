@@ -241,9 +241,7 @@ def main():
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the regimes' names")
     options = parser.parse_args()
-    print(
-        "| Regime | Coverage, % | rms `stderr` / rms error | Mean `prior_share` | Bias / rms error |"
-    )
+    print("| Regime | Coverage, % | rms `stderr` / rms error | Mean `prior_share` | Bias / rms |")
     print("| --- " * 5 + "|")
     for name, regime in REGIMES.items():
         if any(part in name for part in options.only):

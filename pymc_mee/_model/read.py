@@ -16,15 +16,16 @@ from pytensor.tensor.random.type import RandomType
 from pymc_mee._distributions.balance_ops import split_instruments
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import random_sources, sources
-from pymc_mee._model.description import Description, Observation
+from pymc_mee._model.description import Description
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.formulas import from_bambi
 from pymc_mee._model.instruments import Instruments
 from pymc_mee._model.latents import Latent, Separation
+from pymc_mee._model.observation import Observation
 from pymc_mee._model.outcomes import as_regression, read_outcome, without_weights
 from pymc_mee._model.scales import Scale, find_scales, spread_out
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
-from pymc_mee._model.support import Givens, check_transform
+from pymc_mee._model.support import Givens, check_transform, only_orders
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.user_data import refuse_infinite
@@ -104,7 +105,7 @@ def _order_cutpoints(
     tensors, ordered = [x.tensor for x in parameters if x.name == "cutpoints"], set()
     for name, scale in scales.items():
         if scale.shape and any(set(random_sources([x])) == {scale.rv} for x in tensors):
-            if getattr(model.rvs_to_transforms[model[name]], "name", None) == "ordered":
+            if only_orders(model.rvs_to_transforms[model[name]], model[name]):
                 ordered.add(name)
             if name in ordered or scale.lower.max() < 0:
                 scales[name] = spread_out(scale)

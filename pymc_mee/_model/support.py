@@ -40,6 +40,12 @@ def check_transform(rv: Variable, transform: Transform | None) -> None:
         )
 
 
+def only_orders(transform: Transform | None, rv: Variable) -> bool:
+    """Whether `transform` puts `rv` in order, and otherwise keeps it only within its own range."""
+    *others, last = getattr(transform, "transform_list", [transform])
+    return getattr(last, "name", None) == "ordered" and not any(constrains(x, rv) for x in others)
+
+
 def constrains(transform: Transform, rv: Variable) -> bool:
     """Whether `transform` may keep `rv` from values that its distribution allows."""
     if not has_named_dims(rv):

@@ -412,7 +412,7 @@ def test_tallies_of_ranks_give_the_fit_of_the_ranks():
         with pm.Model():
             slope, cuts = (
                 pm.Normal("slope", 0, 9),
-                pm.Normal("cuts", 0, 9, shape=3, transform=transform),
+                pm.Uniform("cuts", -9, 9, shape=3, transform=transform),
             )
             if is_tallied:
                 pm.OrderedMultinomial(

@@ -17,7 +17,7 @@ from pymc_mee._bayes.refit import PosteriorRefit
 from pymc_mee._distributions.balance_ops import AutoBalanceRV
 from pymc_mee._graphs.tracing import Trace
 from pymc_mee._graphs.traversal import replaced
-from pymc_mee._model.description import Observation
+from pymc_mee._model.observation import Observation
 from pymc_mee._model.read import resolve_model
 from pymc_mee._model.snapshot import Snapshot, take_snapshot
 from pymc_mee._model.support import check_transform

@@ -10,7 +10,8 @@ from pytensor.graph.basic import Variable
 from scipy import special
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._model.description import Description, Observation
+from pymc_mee._model.description import Description
+from pymc_mee._model.observation import Observation
 from pymc_mee._numerics.laws import Exact
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.uncertainty.stderr import Uncertainty
