@@ -51,11 +51,10 @@ class TermEvaluator:
         self.term, self.label = term, label
         self.packing = _packing(program, term.law)
         self._seeds = np.eye(term.law.size) if self.packing is None else self.packing.seeds
-        self.offset = np.zeros(1)
+        self.offset, self.proportional = np.zeros(1), _is_proportional(program, term.law)
         values = self.packed(trials)[:, 0]
         smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
         steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
-        self.proportional = _is_proportional(program, term.law)
         self.offset = np.where(steady & (not self.proportional), smallest, 0)
 
     def factor(self, rows: Array) -> Factor:
@@ -98,6 +97,10 @@ class TermEvaluator:
         with np.errstate(all="ignore"):
             for chunk in self.program.chunks(len(points), count):
                 columns = np.ascontiguousarray(points[chunk].T, float)
+                if self.proportional and not alter:  # A is the value at an amplitude of 1
+                    result[chunk, 1] = self.program(columns, self._seeds).T
+                    np.multiply(result[chunk, 1], self.center, out=result[chunk, 0])
+                    continue
                 if count or alter:
                     values, slopes = self.program.differentiate(
                         columns, self.center, self._seeds, alter
