@@ -13,7 +13,7 @@ from benchmarks.speed.measure import duration, fresh_process, once, peak_bytes, 
 from benchmarks.speed.models import fit
 from benchmarks.speed.workloads import WORKLOADS
 
-PATIENCE = 120  # seconds, after which nutpie is stopped
+PATIENCE = 120  # wall seconds, after which nutpie is stopped; they count only on a quiet machine
 
 
 def measure(name, peer):

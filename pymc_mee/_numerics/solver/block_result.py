@@ -61,7 +61,9 @@ def block_result(
             lost[-1][: len(beyond)] = _SAFETY * beyond
         small = 2 * nodes.features.size + 20 * len(nodes) < _KEPT_VALUES / n_factors
         finished = integrator.moved_to(Resources()) if small else integrator.released()
-        factors.append(TiltedFactor(finished, moments._replace(detail=None), summary, len(nodes)))
+        probability, _, conditional = moments.detail
+        points = nodes.unit, nodes.log_weight, nodes.values, probability, conditional.affine_tilt
+        factors.append(TiltedFactor(finished, moments._replace(detail=None), summary, points))
 
     curvature, residual = None, 0.0
     if adaptation.iterations:

@@ -10,7 +10,6 @@ from scipy import sparse
 
 from pymc_mee._numerics.dual.terms import TermMoments, sparse_root
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
-from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.term import NodeTerm
@@ -20,7 +19,6 @@ from pymc_mee._numerics.solver.state import Saved
 from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Matrix
-from pymc_mee._utils.weights import normalized
 
 _FEW_DRAWS, _DRAWS_AT_ONCE = 16, 2**16
 
@@ -31,7 +29,11 @@ class TiltedFactor(NamedTuple):
     integrator: Integrator
     moments: TermMoments
     summary: FactorSummary
-    n_nodes: int
+    points: tuple[Array, Array, Array, Array, Array]  # the first fields of `FactorNodes`
+
+    @property
+    def n_nodes(self) -> int:
+        return len(self.points[0])
 
     @property
     def parameters(self) -> Array:
@@ -58,17 +60,22 @@ class FactorNodes:
     probability: Array  # under P*
     affine_tilt: Array
     rows: Array
-    _nodes: Nodes
-    _design: Matrix
+    _integrator: Integrator
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def _live(self) -> Integrator:
+        """The integrator with φ on its nodes, which a large one has to compute again."""
+        return self._integrator.restored(Resources())
 
     @cached_property
     def features(self) -> Array:
         """The coordinates of c and the columns of A, which `design` takes to φ on `rows`."""
-        return self._nodes.in_full()
+        return self._live.nodes.in_full()
 
     @cached_property
     def design(self) -> Array:
-        return dense(self._design[:, : self._nodes.rank])
+        return dense(self._live.basis.design[:, : self._live.nodes.rank])
 
 
 @dataclass(frozen=True)
@@ -152,23 +159,10 @@ class Ensemble:
         multipliers = self.multipliers[integrator.integrand.rows]
         return integrator, integrator.basis.tilt(multipliers, self.factors[index].moments.eta)
 
-    @np.errstate(all="ignore")
     def nodes(self, index: int) -> FactorNodes:
         """Return the nodes of ``curve.factors[index]``."""
-        integrator, eta = self._live(index)
-        nodes = integrator.nodes
-        conditional = nodes.given(eta)
-        probability = normalized(nodes.log_weight + conditional.exponent)[1]
-        return FactorNodes(
-            nodes.unit,
-            nodes.log_weight,
-            nodes.values,
-            probability,
-            conditional.affine_tilt,
-            integrator.integrand.rows,
-            nodes,
-            integrator.basis.design,
-        )
+        integrator, *_, points = self.factors[index]
+        return FactorNodes(*points, integrator.integrand.rows, integrator)
 
     def unit_bounds(self, index: int) -> Array:
         """Return the ends ``(dimension, 2)`` of a factor's `unit`, which may pass 0 and 1."""

@@ -100,3 +100,13 @@ def test_the_noise_of_a_black_box_is_not_refined():
     assert exact.mean_error["theta"].max() < 4e-6
     assert np.all(np.abs(printed.mean - exact.mean)["theta"] <= printed.mean_error["theta"])
     assert printed.mean_error["theta"].max() < 1e-3
+
+
+def test_released_nodes_match_the_curves_computed_again(monkeypatch):
+    monkeypatch.setattr("pymc_mee._numerics.solver.block_result._KEPT_VALUES", 0)
+    solution = wave(lambda a, k: a * pt.cos(k * X))
+    nodes = solution.ensemble.nodes(0)
+    assert nodes.probability @ nodes.values[:, 0] == pytest.approx(solution.mean[1])
+    np.testing.assert_allclose(
+        nodes.features[:, 1] @ nodes.design.T, np.cos(nodes.values * X), atol=1e-9
+    )
