@@ -17,7 +17,7 @@ from benchmarks.speed.measure import best, duration, print_table, times, use_cpu
 
 BETA = 20.0
 FREQUENCIES, TIMES = np.linspace(-8, 8, 401), np.linspace(0, BETA, 121)
-ALPHAS = 10.0 ** np.arange(5, -3.1, -0.25)  # in units of the chosen one, the best is among these
+ALPHAS = 10.0 ** np.arange(1, -1.6, -0.25)  # in units of the chosen one, the best is among these
 
 
 def peaks(grid, *shapes):
@@ -86,7 +86,7 @@ def accuracy(runs):
             models = [noisy_model(problem, noise, seed)[0] for seed in range(runs)]
             if noise != "unknown":  # which has the same data as "known"
                 alphas = ALPHAS * (1 / fit(models[0], "auto").entropy_weight - 1)
-                paths = np.array([errors_along_path(x, truth, alphas[12:]) for x in models])
+                paths = np.array([errors_along_path(x, truth, alphas) for x in models])
                 floor = np.median(paths, axis=0).min()
             row = {"Kernel": make.__name__, "Noise": noise}
             for rule in ("auto", "cv"):

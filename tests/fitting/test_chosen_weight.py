@@ -68,7 +68,7 @@ def test_noise_that_happens_to_be_large_is_not_fitted():
     assert chi2 == pytest.approx(least * (1 + np.sqrt(2 / 50)), abs=1)
 
 
-def test_cv_comes_within_one_row_of_the_least_error_of_real_refits():
+def test_cv_comes_within_half_an_sd_of_the_least_error_of_real_refits():
     y = data(2)
 
     def left_out(log_alpha):
@@ -82,7 +82,7 @@ def test_cv_comes_within_one_row_of_the_least_error_of_real_refits():
     best = optimize.minimize_scalar(left_out, bounds=(-3, 8), options={"xatol": 0.02})
     chosen = np.log(alpha(mee.fit(ridge(y, None), entropy_weight="cv")))
     assert chosen > best.x
-    assert left_out(chosen) / best.fun == pytest.approx(1 + 1 / ROWS, abs=0.008)
+    assert left_out(chosen) / best.fun == pytest.approx(1 + np.sqrt(2 / ROWS) / 2, abs=0.008)
 
 
 @pytest.mark.parametrize(

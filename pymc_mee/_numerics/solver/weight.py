@@ -6,8 +6,8 @@ the least w whose score comes down to a level:
 
 - "auto" is Morozov's discrepancy principle, χ² = r, raised to χ²_min + √(2r) where the best fit
   comes within one sd of that, as it does when the noise happens to be large.
-- "cv" scores the residuals of leaving out one row at a time, to first order, and allows one row's
-  worth above the least score.
+- "cv" scores the residuals of leaving out one row at a time, to first order, and allows half a
+  standard error above the least score.
 
 Every step is a ratio of weights, so the choice does not depend on any unit. For a likelihood,
 the deviance takes the place of χ².
@@ -38,6 +38,7 @@ _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
 _TRACE = 1e-5  # of a degree of freedom; it shows a prior that is 1e5 times narrower than the rest
+_ALLOWANCE = 0.5  # the least score itself now and then lies far out, at ten times the error
 _CLOSE = 0.02  # of the way from the least score up to the level
 _INSET = 0.1  # of a bracket, which every trial cuts by at least this share
 _LEAST_SPARE = 1e-12  # keeps the residual of a row that is fully absorbed finite
@@ -183,7 +184,7 @@ def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Ru
     else:
         rungs = _climb_past_least(solve_at, first, score, 0.5)
         least = min(map(score, rungs))
-        level = least * (1 + 1 / count)
+        level = least * (1 + _ALLOWANCE * np.sqrt(2 / count))
 
     def height(value: float) -> float:
         return np.log(max(value - least, 0) + _INSET * (level - least))
