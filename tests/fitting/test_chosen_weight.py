@@ -7,6 +7,7 @@ import xarray as xr
 from scipy import optimize, special
 
 import pymc_mee as mee
+from pymc_mee._numerics.solver.omission import Omission
 
 GRID = np.linspace(0, 1, 40)
 BLUR = np.exp(-0.5 * ((np.linspace(0, 1, 60)[:, None] - GRID) / 0.07) ** 2)
@@ -196,11 +197,14 @@ def test_large_counts_are_fitted_to_a_deviance_of_one_each():
 
 
 def test_small_counts_are_cross_validated():
-    model, _ = counted(0.5)
+    model, counts = counted(0.5)
     with pytest.raises(mee.ModelError, match='Use "cv"'):
         mee.fit(model, entropy_weight="auto")
-    errors = [
-        float(np.abs(mee.fit(model, entropy_weight=weight).mean["f"] - TRUTH).sum())
-        for weight in ("cv", 0.001, 0.999)
-    ]
-    assert errors[0] < 0.7 * min(errors[1:])
+    result = mee.fit(model, entropy_weight="cv")
+    estimation = result._estimation
+    omission = Omission(estimation.solution, None, 0, np.inf)
+    means = [0.5 * BLUR[row] @ omission.without(np.array([row])).mean for row in range(ROWS)]
+    assert 2 * special.kl_div(counts, means).sum() == pytest.approx(estimation.weight.level, 0.01)
+    for extreme in (0.001, 0.999):
+        other = mee.fit(model, entropy_weight=extreme)
+        assert np.abs(result.mean["f"] - TRUTH).sum() < np.abs(other.mean["f"] - TRUTH).sum()
