@@ -26,6 +26,7 @@ SECTIONS = {
     "dual": linear.beside_optimizers,
     "glm": glm.beside_glms,
     "reweight": reweighting.beside_bussilab,
+    "raking": reweighting.beside_weightipy,
     "nutpie": nonlinear.beside_nutpie,
     "groups": nonlinear.time_groups,
     "sample": sampling.beside_nuts,
