@@ -381,5 +381,7 @@ class Sandwich:
             scatter = np.einsum("t,tk,tk->k", measured / counts, shares, shares)
         else:
             scatter = (measured @ shares) ** 2 / self.clusters.max()
+        # One row of high leverage would count for a fraction, and open the interval without end.
+        fewest = _HC3_ALLOWANCE if self.clusters is None else 1
         scatter += sum(part**2 / max(dof, 1) for part, dof in pooled)
-        return np.fmin(total**2 / scatter, _MOST_DOF), total
+        return np.maximum(np.fmin(total**2 / scatter, _MOST_DOF), fewest), total
