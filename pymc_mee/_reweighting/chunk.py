@@ -54,8 +54,15 @@ class Levels:
         pairs = zip(self.codes, np.diff(self.starts), strict=True)
         return np.concatenate([np.bincount(codes, weights, size) for codes, size in pairs])
 
+    def full(self, totals: Array) -> Array:
+        """Return the columns whose level every row of any weight has, given their `totals`."""
+        used = totals > 0
+        counts = np.repeat(np.add.reduceat(used, self.starts[:-1], dtype=int), np.diff(self.starts))
+        shares = used / np.maximum(counts, 1) @ self.dummies.sign()
+        return np.flatnonzero(shares > 1 - 0.5 / len(used))
+
     def gram(self, weights: Array) -> tuple[Array, Array]:
-        """Return Xᵀ diag(weights) X and Xᵀ weights, from cross-tables."""
+        """Return Xᵀ diag(weights) X and the `totals`, from cross-tables."""
         cross, spans = np.zeros((self.starts[-1],) * 2), self.spans
         for first, second in combinations(range(len(spans)), 2):
             block = cross[spans[first], spans[second]]
@@ -66,7 +73,7 @@ class Levels:
         np.fill_diagonal(cross, totals / 2)
         transposed = self.dummies.T
         half = transposed @ (transposed @ cross).T
-        return half + half.T, transposed @ totals
+        return half + half.T, totals
 
 
 @dataclass(frozen=True)
@@ -140,9 +147,14 @@ def scatter(rows: Chunk, mean: Array, weights: Array) -> Array:
     if split:
         gram[:split] = (centred.numbers.T * weights) @ centred
         gram[split:, :split] = gram[:split, split:].T
-    gram[split:, split:], sums = levels.gram(weights)
-    half = np.outer(shift, np.append(weights @ centred.numbers, sums) - weights.sum() / 2 * shift)
-    return gram - half - half.T
+    gram[split:, split:], totals = levels.gram(weights)
+    sums = np.append(weights @ centred.numbers, totals @ levels.dummies)
+    half = np.outer(shift, sums - weights.sum() / 2 * shift)
+    gram -= half + half.T
+    # Of a constant dummy only rounding is left, which would pass for correlations of any size.
+    constant = split + levels.full(totals)
+    gram[constant] = gram[:, constant] = 0
+    return gram
 
 
 def even_moments(rows: Chunk, mean: Array, of_squares: Array, of_fourths: Array) -> Array:
