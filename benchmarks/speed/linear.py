@@ -27,7 +27,6 @@ def beside_least_squares():
             "Residual": f"{result.residual:.0e}",
             "`lstsq`": duration(peer),
             "Time, over `lstsq`'s": times(ours / peer),
-            "Target": "at most 1.5×",
         }
 
 
@@ -86,9 +85,9 @@ def beside_optimizers():
     for shape in [(1000, 20), (100, 5000)]:
         X, y = regression(*shape)
         variants = [partial(lbfgs, X, y, memory=memory) for memory in (10, 30)]
-        for name, model, peers, tolerances, target in [
-            ("L-BFGS-B", linear(X, y), variants, 10.0 ** -np.arange(1, 9), 20),
-            ("CVXPY", discrete(X, y), [partial(discrete_primal, X, y)], (1e-6, 1e-8), 10),
+        for name, model, peers, tolerances in [
+            ("L-BFGS-B", linear(X, y), variants, 10.0 ** -np.arange(1, 9)),
+            ("CVXPY", discrete(X, y), [partial(discrete_primal, X, y)], (1e-6, 1e-8)),
         ]:
             ours, result = best(partial(fit, model))
             answer = result.mean["beta"].to_numpy()
@@ -100,5 +99,4 @@ def beside_optimizers():
                 "Its time": duration(seconds),
                 "Difference, of the box": f"{error:.0e}",
                 "Speed-up": times(seconds / ours),
-                "Target": f"{target}×",
             }
