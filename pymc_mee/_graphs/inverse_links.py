@@ -18,11 +18,11 @@ from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, random_sources, signed_terms
-from pymc_mee._numerics.laws.links import Link, Logit, LogOfGamma, Probit
+from pymc_mee._numerics.laws.links import Link, Logit, LogLog, LogOfGamma, Probit
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
-_LINKS = (Logit(), Probit(), LogOfGamma())
+_LINKS = (Logit(), Probit(), LogOfGamma(), LogLog())
 _MOVES = (DimShuffle, Subtensor, AdvancedSubtensor, Reshape, SpecifyShape, Alloc)
 _GUARD = 2e-6  # a change in a probability or a mean that only keeps its logarithm finite
 _CENTRAL = 0.02  # probabilities further than this from 0 and 1 keep their digits under a link

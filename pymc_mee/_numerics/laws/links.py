@@ -135,6 +135,24 @@ class LogOfGamma(Link):
         return np.log(special.gammaincinv(self.shape, probability))
 
 
+@dataclass(frozen=True)
+class LogLog(Link):
+    """The mirror image of the cloglog link, as in the chance exp(−hazard) of surviving."""
+
+    def density(self, z: Array) -> Loss:
+        value, slope, curvature = LogOfGamma().density(-z)
+        return Loss(value, -slope, curvature)
+
+    def log_cdf(self, z: Array) -> Array:
+        return -np.exp(-z)
+
+    def log_sf(self, z: Array) -> Array:
+        return LogOfGamma().log_cdf(-z)
+
+    def quantile(self, probability: Array) -> Array:
+        return -np.log(-np.log(probability))
+
+
 def _log_of(tail: Array, law: Link, z: Array) -> Array:
     """Return the logarithm of a tail's probability. Far out it is f / |(log f)′|."""
     if np.all(tail > _UNDERFLOW):
