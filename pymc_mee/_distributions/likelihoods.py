@@ -13,7 +13,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_mee._distributions.parameters import COUNT, INCREASING, NUMBER, POSITIVE, Rule, flatten
-from pymc_mee._graphs.inverse_links import binary_link, class_logits, monomial, ordered_link
+from pymc_mee._graphs.inverse_links import (
+    STRICT_GUARD,
+    binary_link,
+    class_logits,
+    monomial,
+    ordered_link,
+)
 from pymc_mee._graphs.traversal import random_sources
 from pymc_mee._numerics.laws import outcomes
 from pymc_mee._numerics.laws.classes import Choices, LinklessChoices, Ranks, RankTallies
@@ -97,7 +103,7 @@ def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
 
 def gamma(alpha: Any, scale: Variable, for_tails: bool = False) -> Likelihood:
     alpha = monomial(pt.as_tensor(alpha)).without_signs().value()
-    mean, shape = monomial(alpha * scale), [Parameter("alpha", alpha, POSITIVE)]
+    mean, shape = monomial(alpha * scale, STRICT_GUARD), [Parameter("alpha", alpha, POSITIVE)]
     powers = [power for x, power in mean.factors.items() if random_sources([x])]
     if powers == [-1] and not random_sources(mean.exponents) and not for_tails:
         rate = monomial(1 / (alpha * scale)).value()

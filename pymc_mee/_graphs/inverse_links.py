@@ -25,6 +25,7 @@ from pymc_mee._utils.typing import Array
 _LINKS = (Logit(), Probit(), LogOfGamma(), LogLog())
 _MOVES = (DimShuffle, Subtensor, AdvancedSubtensor, Reshape, SpecifyShape, Alloc)
 _GUARD = 2e-6  # a change in a probability or a mean that only keeps its logarithm finite
+STRICT_GUARD = 2e-12  # the same for a rate or an amount, whose units may make it tiny
 _CENTRAL = 0.02  # probabilities further than this from 0 and 1 keep their digits under a link
 _DIGITS = 12  # to which the slope and intercept under a link are known
 _SIZES = np.geomspace(1e-4, 1e4, 200)
@@ -63,43 +64,51 @@ class Monomial(NamedTuple):
         return pt.mul(np.float64(1), *powers)
 
 
-def monomial(x: Variable) -> Monomial:
-    """Write a positive tensor as a `Monomial`, in which equal factors have cancelled."""
+def monomial(x: Variable, guard: float = _GUARD) -> Monomial:
+    """Write a positive tensor as a `Monomial`, in which equal factors have cancelled.
+
+    A floor of at most `guard` is dropped.
+    """
     x = _bare(x)
     whole, node = Monomial({x: 1.0}, {}), x.owner
     if node is None or not random_sources([x]):
         return whole
-    if isinstance(node.op, _MOVES) or _guarded(x) is not None:
-        inner = monomial(node.inputs[0] if isinstance(node.op, _MOVES) else _guarded(x))
+    if isinstance(node.op, _MOVES) or _guarded(x, guard) is not None:
+        own = node.inputs[0] if isinstance(node.op, _MOVES) else _guarded(x, guard)
+        inner = monomial(own, guard)
         if not inner.is_exponential:
             return whole
         return Monomial({}, {_moved(x, inner.log()): 1.0}) if isinstance(node.op, _MOVES) else inner
     kind, (first, *others) = type(getattr(node.op, "scalar_op", None)), node.inputs
     if kind is ps.Exp:
-        return _exponential(first)
+        return _exponential(first, guard)
+    if not all(random_sources([x]) for x in node.inputs):  # an exposure magnifies a floor
+        guard = STRICT_GUARD
     if kind is ps.Mul:
-        return _product([(1.0, monomial(x)) for x in node.inputs])
+        return _product([(1.0, monomial(x, guard)) for x in node.inputs])
     if kind is ps.TrueDiv:
-        return _product([(1.0, monomial(first)), (-1.0, monomial(others[0]))])
+        return _product([(1.0, monomial(first, guard)), (-1.0, monomial(others[0], guard))])
     if kind is ps.Neg:
-        return _product([(1.0, monomial(first)), (1.0, Monomial({pt.constant(-1.0): 1.0}, {}))])
+        return _product(
+            [(1.0, monomial(first, guard)), (1.0, Monomial({pt.constant(-1.0): 1.0}, {}))]
+        )
     if kind is ps.Exp2 or (kind is ps.Pow and not random_sources([first])):
         base, exponent = node.inputs if others else (np.float64(2), first)
         return Monomial({}, {exponent * pt.log(pt.cast(base, "float64")): 1.0})
     power = _number(others[0]) if kind is ps.Pow else _POWERS.get(kind)
     if power is None:
         return whole
-    inner = monomial(first)
+    inner = monomial(first, guard)
     loses_sign = power % 1 and any(own % 2 == 0 for own in inner.factors.values())
     return whole if loses_sign else _product([(power, inner)])
 
 
-def _exponential(argument: Variable) -> Monomial:
+def _exponential(argument: Variable, guard: float) -> Monomial:
     parts = []
     for sign, term in signed_terms(_bare(argument)):
         is_log = term.owner and is_elementwise(term.owner, ps.Log) and random_sources([term])
         parts.append(
-            (sign, monomial(term.owner.inputs[0]) if is_log else Monomial({}, {term: 1.0}))
+            (sign, monomial(term.owner.inputs[0], guard) if is_log else Monomial({}, {term: 1.0}))
         )
     return _product(parts)
 
@@ -137,7 +146,7 @@ def _number(x: Variable) -> float | None:
     return None
 
 
-def _guarded(x: Variable) -> Variable | None:
+def _guarded(x: Variable, guard: float) -> Variable | None:
     """Return the tensor that `x` only keeps away from zero or infinity, if that is all it does."""
     node = x.owner
     if not is_elementwise(node, ps.Clip | ps.Maximum | ps.Minimum | ps.Add):
@@ -146,7 +155,7 @@ def _guarded(x: Variable) -> Variable | None:
     if numbers.count(None) != 1:
         return None
     largest = np.inf if is_elementwise(node, ps.Add) else _GUARD**-2
-    idle = all(x is None or abs(x) <= _GUARD or x >= largest for x in numbers)
+    idle = all(x is None or abs(x) <= guard or x >= largest for x in numbers)
     return node.inputs[numbers.index(None)] if idle else None
 
 
