@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pymc_mee._fitting.record import Estimation
 from pymc_mee._model.layout import Layout
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.prediction.folds import (
@@ -33,6 +34,7 @@ class CrossValidation:
     ----------
     residuals : xarray.Dataset
         Each observation minus `predicted`. NaN for missing observations and for restrictions.
+        Under censoring, a prediction beyond a limit counts as that limit, as a reading does.
     predicted : xarray.Dataset
         E[φ], or the estimate's curve, at each observation, from the fit without its fold. Under a
         link it is the mean outcome there; for a Categorical, the probability of each class.
@@ -96,7 +98,10 @@ def cross_validate(
     for number, (units, (places, values)) in enumerate(zip(held_out, results, strict=True)):
         flat[places], numbers[units] = values, number
     predicted = means.split(flat)
-    residuals = {k: x.comparable - predicted[k] for k, x in description.observations.items()}
+    residuals = {
+        k: x.comparable - _as_recorded(estimation, k, predicted[k])
+        for k, x in description.observations.items()
+    }
     return CrossValidation(
         residuals=description.axes.dataset(residuals),
         predicted=description.axes.dataset(predicted),
@@ -104,6 +109,16 @@ def cross_validate(
         n_folds=len(held_out),
         held_fixed=xr.Dataset() if refitter.refit_scales else scales_dataset(estimation),
     )
+
+
+def _as_recorded(estimation: Estimation, name: str, means: Array) -> Array:
+    """Return the means of an observed variable within any limits that censor it."""
+    likelihood = estimation.description.observations[name].likelihood
+    parameters = likelihood.parameters if likelihood else ()
+    if not (limits := [x.tensor for x in parameters if x.name in ("lower", "upper")]):
+        return means
+    lower, upper = estimation.description.evaluate(limits, estimation.scales)
+    return np.clip(means, lower, upper)
 
 
 def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
