@@ -510,7 +510,7 @@ class Fit:
         1.0
         """
         self._estimation.description.require_additive(
-            "Fit.sensitivity", "Use `loo` to see what each observation does."
+            "Fit.sensitivity", "Fit again on changed data to see what they do."
         )
         return sensitivity(self._estimation, inputs)
 

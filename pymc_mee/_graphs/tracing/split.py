@@ -132,8 +132,9 @@ class _Splitter:
         raise ModelError(
             f"The curve for {self.row_label(row)} is {values[trial, row]}{where}{others}. It must "
             "be finite and bounded wherever the priors allow. The likely cause is a NaN or an "
-            "infinity in the data that it is computed from: drop or fill those values. Otherwise, "
-            "narrow the bounds to where the curve is defined."
+            "infinity in the data that it is computed from: drop or fill those values. Drop rows "
+            "with an exposure of zero too. Otherwise, narrow the bounds to where the curve is "
+            "defined."
         )
 
 
