@@ -14,6 +14,8 @@ from pymc_mee._numerics.laws import Law, Pretilted, Tilted
 from pymc_mee._utils.typing import Array, Matrix
 
 _STRAY = 1e-6  # an entry of a direction below this share of the greatest is the descent's own error
+# A Newton step also strays along redundant balances, as a table's margins are, by up to this share.
+_ADRIFT = 0.1
 # A variance, as a share of the prior's, that shows an atom at the end of the support. Under a
 # density it falls only as the square of the tilt, which is tried up to this many inverse sds.
 _VANISHED, _STEEPEST = 1e-60, 1e12
@@ -23,7 +25,7 @@ def face_direction(descent: Descent) -> Move | None:
     """Return the direction that blocked a descent, if the data lie on its face without noise."""
     dual, direction = descent.point.dual, descent.direction.multipliers
     size = np.abs(direction) * dual.unit * dual.balances.noiseless
-    moves = (dual.lift(direction * (size > least)) for least in (_STRAY * size.max(), 0))
+    moves = (dual.lift(direction * (size > x * size.max())) for x in (_ADRIFT, _STRAY, 0))
     return next((move for move in moves if abs(dual.margin(move, descent.point)) <= 1), None)
 
 
