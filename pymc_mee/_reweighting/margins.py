@@ -76,7 +76,9 @@ def by_level(value: Any, key: Hashable, names: tuple[Hashable, ...]) -> dict[Has
         value = value.iloc[:, 0] if len(names) == value.shape[1] == 1 else value.stack()
     elif isinstance(value, xr.DataArray):
         value = value.to_series()
-    if isinstance(value, pd.Series) and len(names) > 1 and {*value.index.names} == {*names}:
+    if isinstance(value, pd.Series) and value.index.nlevels == 1:
+        value = value.set_axis(value.index.get_level_values(0))  # as from a frame's value_counts
+    elif isinstance(value, pd.Series) and {*value.index.names} == {*names}:
         value = value.reorder_levels(list(names))
     pairs = list(value.items()) if isinstance(value, Mapping | pd.Series) else []
     entries = {_level(level): x for level, x in pairs}
