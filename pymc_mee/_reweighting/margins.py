@@ -62,6 +62,8 @@ class Margin:
 def is_by_level(value: Any) -> bool:
     """Whether a value of a dict has an entry for each level."""
     value = in_memory(value)
+    if isinstance(value, pd.Series) and len(value) == 1 and isinstance(value.index, pd.RangeIndex):
+        return False  # a column of a frame of one row
     labelled = isinstance(value, xr.DataArray) and bool(value.indexes)
     return labelled or isinstance(value, Mapping | pd.Series) or is_frame(value)
 
