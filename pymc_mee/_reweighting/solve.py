@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import linalg
 
-from pymc_mee._numerics.dual.dual import Dual, DualPoint
+from pymc_mee._numerics.dual.dual import EPS, Dual, DualPoint
 from pymc_mee._numerics.dual.feasibility import find_conflict, infeasible_error
 from pymc_mee._numerics.dual.line_search import line_search
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize, retreat
@@ -35,6 +35,8 @@ _LEAST_SHARE = 1e-6  # and the least such share, however small the residual
 _RIGID = 0.01  # noise with less than this share of its variance may be at its end
 _CONSTANT = 1e-12  # a variance below this share of the greatest is a redundant direction's
 _COLLAPSED = 1e-8  # a variance, as a share of the prior's, that may mean a boundary
+_SETTLED = 1e-12  # a decrement that leaves the weights within a millionth of an sd of the solution
+_MOST_BLURRED = 0.1  # the share of its noise's sd that a balance may lose to the rounding of λ
 
 
 def descents(
@@ -60,6 +62,8 @@ def descents(
         logger.debug(
             "%d Newton steps on the draws: %s", descent.iterations, descent.status.name.lower()
         )
+        if descent.status is Status.STUCK and _is_at_last_digit(descent.point, term):
+            descent = descent._replace(status=Status.CONVERGED)
         if descent.status is Status.CONVERGED:
             weights = term.weights(descent.point.terms[0].eta)
             if not (is_bounded or _clearly_inside(descent.point, weights, term)):
@@ -122,6 +126,17 @@ def _descend_quickly(origin: DualPoint, term: DrawTerm, tolerance: float) -> tup
         ):
             break
     return point, False
+
+
+def _is_at_last_digit(point: DualPoint, term: DrawTerm) -> bool:
+    """Whether the balances miss by no more than the last digit of λ moves them.
+
+    That can be a thousandth of very narrow noise, on nearly collinear columns.
+    """
+    sd, scale = np.sqrt(term.variance(point.terms[0])), point.dual.balances.noise.scale
+    blur = np.minimum(EPS * sd * (sd @ np.abs(point.noise.eta)), _MOST_BLURRED * scale)
+    is_met = np.all(point.imbalance * point.dual.unit <= blur + point.rounding)
+    return bool(is_met and 0 <= newton_step(point).decrement < _SETTLED)
 
 
 def _noise_narrower(point: DualPoint, share: float) -> bool:
