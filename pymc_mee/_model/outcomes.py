@@ -168,7 +168,7 @@ def as_regression(rv: Variable, data: Variable, values: Array) -> tuple[Variable
         )
     series = pt.as_tensor(data)
     terms = [
-        rho[..., op.constant_term + lag - 1, None] * series[..., order - lag : length - lag]
+        rho[..., op.constant_term + lag - 1, None] * series[..., order - lag : -lag]
         for lag in range(1, order + 1)
     ]
     later = pt.add(*terms, rho[..., :1] if op.constant_term else 0.0)
