@@ -32,6 +32,7 @@ from pymc_mee._model.formula_data import (
 )
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
+from pymc_mee._utils.user_data import refuse_fractions
 
 _CENTERED = "_centered"
 
@@ -51,6 +52,9 @@ def from_bambi(spec: Any) -> Model:
             )
         spec.build()
     original, parts = spec.backend.model, spec.backend.distributional_components
+    if original[response := _name(spec.response_term)].dtype.startswith("int"):
+        readings = np.asarray(spec.response_term.data, float)  # any weights follow the counts
+        refuse_fractions(readings.reshape(len(readings), -1)[:, 0], response)
     graph, copies = fgraph_from_model(original)
     variables = {name: copies[x] for name, x in original.named_vars.items()}
     centered = {
@@ -69,7 +73,7 @@ def from_bambi(spec: Any) -> Model:
     _redefine_as_in_results(spec, graph, variables)
 
     rewriter = _Rewriter(variables)
-    replaced = rewriter.limits(variables[_name(spec.response_term)], design)
+    replaced = rewriter.limits(variables[response], design)
     for part in parts.values():
         if isinstance(part.output, Variable):
             replaced |= _with_first_class(graph, copies[part.output], rewriter.predictor(part))

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pytensor.scalar as ps
 from pymc import AsymmetricLaplace, Model, modelcontext
 from pymc.distributions.timeseries import AutoRegressiveRV
 from pytensor.graph.basic import Variable
@@ -15,7 +16,7 @@ from pytensor.tensor.random.type import RandomType
 
 from pymc_mee._distributions.balance_ops import split_instruments
 from pymc_mee._graphs.tracing import evaluate
-from pymc_mee._graphs.traversal import random_sources, sources
+from pymc_mee._graphs.traversal import is_elementwise, random_sources, sources
 from pymc_mee._model.description import Description
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.formulas import from_bambi
@@ -28,7 +29,7 @@ from pymc_mee._model.snapshot import Snapshot, take_snapshot
 from pymc_mee._model.support import Givens, check_transform, only_orders
 from pymc_mee._utils.axes import Axes
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.user_data import refuse_infinite
+from pymc_mee._utils.user_data import refuse_fractions, refuse_infinite
 
 PRIOR_TILT = "prior_tilt"  # the Potential of `Fit.as_prior`
 
@@ -148,6 +149,8 @@ def _read_observation(
             f"The observations of '{name}' are random, as a pm.Minibatch is. Pass all the data."
         )
     values = np.asarray(evaluate([data])[0], float)
+    if data.dtype.startswith("int") and data.owner and is_elementwise(data.owner, ps.Cast):
+        refuse_fractions(np.asarray(evaluate(data.owner.inputs)[0], float), name)
     axes.dims_of(name, values.shape)
     refuse_infinite(values, partial(axes.label, name, values.shape))
     rv = in_own_order(name, rv)

@@ -169,6 +169,15 @@ def _holds_tensors(data: Any) -> bool:
     return any(map(_holds_tensors, data)) if nested else isinstance(data, Variable)
 
 
+def refuse_fractions(values: Array, name: str) -> None:
+    """Refuse counts that PyMC would round down in silence."""
+    if (fractions := values[np.modf(values)[0] > 0]).size:
+        raise ModelError(
+            f"'{name}' takes whole numbers, and PyMC would round its {fractions[0]} down. Give "
+            "the counts themselves, with any exposure as an offset, or use a Gamma for amounts."
+        )
+
+
 def refuse_infinite(observed: Array, label: Label) -> None:
     """Refuse the first observation that is infinite."""
     if (infinite := np.isinf(observed)).any():
