@@ -405,8 +405,13 @@ class Fit:
         labels = variables.layout.labels()
         return pd.DataFrame(covariance, labels, labels)
 
-    def goodness_of_fit(self) -> pd.DataFrame:
+    def goodness_of_fit(self, *, cluster: Any = None) -> pd.DataFrame:
         """Say whether one curve fits the data, or only the ensemble's mixture of curves.
+
+        Parameters
+        ----------
+        cluster : array_like, optional
+            Each observation's group, as in `summary`. Only the test of instruments uses it.
 
         Returns
         -------
@@ -428,7 +433,8 @@ class Fit:
         >>> bool(row.chi2_estimate > 50), bool(row.chi2_fitted < 1)
         (True, True)
         """
-        return goodness_table(self._estimation, self._uncertainty.linear)
+        clusters = self._uncertainty.clustered(cluster).sandwich.clusters
+        return goodness_table(self._estimation, self._uncertainty.linear, clusters)
 
     def bootstrap(
         self,

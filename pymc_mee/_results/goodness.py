@@ -18,7 +18,7 @@ from pymc_mee._results.deviance import likelihood_p_value
 from pymc_mee._results.moments import fitted_means
 from pymc_mee._results.response import fitted_response
 from pymc_mee._results.uncertainty.linearization import Linearization
-from pymc_mee._results.uncertainty.moments import MomentErrors
+from pymc_mee._results.uncertainty.moments import MomentErrors, moment_clusters
 from pymc_mee._utils.typing import Array
 
 _ALARM = 1e-3  # the p-value below which a result says that its curve does not fit
@@ -43,20 +43,26 @@ class Misfit(NamedTuple):
     explanation: str
 
 
-def goodness_table(estimation: Estimation, linear: Linearization) -> pd.DataFrame:
+def goodness_table(
+    estimation: Estimation, linear: Linearization, clusters: Array | None
+) -> pd.DataFrame:
     """Return `Goodness` by observed variable."""
-    found = goodness(estimation, linear)
+    found = goodness(estimation, linear, clusters)
     return pd.DataFrame(found.values(), pd.Index(found, name="observed"))
 
 
-def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodness]:
+def goodness(
+    estimation: Estimation, linear: Linearization, clusters: Array | None = None
+) -> dict[str, Goodness]:
     """Refer each variable's χ² to its residual degrees of freedom."""
     solution = estimation.solution
     problem, found = solution.problem, {}
     of_estimate, of_mixture = (standardized(problem, x) for x in (linear.values, solution.fitted))
     for name, span in estimation.description.rows.slices.items():
         if name in estimation.description.instruments:
-            found[name] = _of_moments(estimation, linear, name)
+            found[name] = _of_moments(
+                estimation, linear, name, moment_clusters(estimation, clusters)[name]
+            )
             continue
         rows = span.start + np.flatnonzero(problem.noisy[span])
         if not rows.size:
@@ -84,7 +90,9 @@ def goodness(estimation: Estimation, linear: Linearization) -> dict[str, Goodnes
 
 
 @np.errstate(all="ignore")
-def _of_moments(estimation: Estimation, linear: Linearization, name: str) -> Goodness:
+def _of_moments(
+    estimation: Estimation, linear: Linearization, name: str, clusters: Array | None
+) -> Goodness:
     description, theta = estimation.description, np.nan_to_num(linear.estimate.theta)
     single, sd = description.instrumented_residuals(name, theta, estimation.scales)
     mixed = single
@@ -94,20 +102,23 @@ def _of_moments(estimation: Estimation, linear: Linearization, name: str) -> Goo
         mixed = single + gap[description.instruments[name].present]
     squares = (float(np.mean((x / np.where(sd > 0, sd, np.nan)) ** 2)) for x in (single, mixed))
     return Goodness(
-        next(squares), next(squares), MomentErrors.of(estimation, linear, name).p_value()
+        next(squares), next(squares), MomentErrors.of(estimation, linear, name).p_value(clusters)
     )
 
 
-def misfits(estimation: Estimation, linear: Linearization) -> dict[str, Misfit]:
+def misfits(
+    estimation: Estimation, linear: Linearization, clusters: Array | None = None
+) -> dict[str, Misfit]:
     """Describe each observed variable that the estimate's curve clearly misses."""
     found = {}
-    for name, (single, mixed, p_value) in goodness(estimation, linear).items():
+    for name, (single, mixed, p_value) in goodness(estimation, linear, clusters).items():
         if name in estimation.description.instruments:
             if p_value < _ALARM:
                 found[name] = Misfit(
                     "the instruments disagree: one is not exogenous, or the curve is wrong",
                     f"The instruments of '{name}' disagree (p = {p_value:.1g}). One of them is "
-                    "correlated with the errors, or the curve is wrong.",
+                    "correlated with the errors, or the curve is wrong. If the errors are "
+                    "correlated within groups, pass `cluster` to `goodness_of_fit`.",
                 )
             continue
         if not (p_value < _ALARM and single > _MATERIAL * min(mixed, 1)):

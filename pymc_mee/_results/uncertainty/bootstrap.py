@@ -19,7 +19,7 @@ from pymc_mee._numerics.laws.expansion import (
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import PointEstimate, point_estimate
-from pymc_mee._results.uncertainty.sandwich import moment_clusters
+from pymc_mee._results.uncertainty.moments import moment_clusters
 from pymc_mee._results.uncertainty.stderr import Uncertainty, with_notes
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import check_share

@@ -13,6 +13,15 @@ from pymc_mee._utils.typing import Array, Matrix
 _UNIDENTIFIED = 1e-9  # the relative singular value of a direction that no moment responds to
 
 
+def moment_clusters(estimation: Estimation, clusters: Array | None) -> dict[str, Array | None]:
+    """Return the codes of the observations behind each variable's moments."""
+    found, start = {}, estimation.description.rows.size
+    for name, own in estimation.description.instruments.items():
+        found[name] = None if clusters is None else clusters[start : start + len(own.present)]
+        start += len(own.present)
+    return found
+
+
 class MomentErrors(NamedTuple):
     """One instrumented variable at the estimate."""
 
@@ -35,19 +44,22 @@ class MomentErrors(NamedTuple):
         if clusters is None:
             own = np.linalg.qr(self.scores, "r").T * np.sqrt(count / (count - self.n_fitted))
         else:
-            members = sparse.csr_array(
-                (np.ones(count), (clusters, np.arange(count))), (n_groups, count)
-            )
             correction = n_groups / (n_groups - 1) * (count - 1) / (count - self.n_fitted)
-            own = (members @ self.scores).T * np.sqrt(correction)
+            own = self._by_group(clusters, n_groups).T * np.sqrt(correction)
         return embed(sparse.csr_array(own), np.arange(n_rows)[self.rows], n_rows)
 
-    def p_value(self) -> float:
+    def _by_group(self, clusters: Array, n_groups: int) -> Array:
+        count = len(self.scores)
+        members = np.ones(count), (clusters, np.arange(count))
+        return sparse.csr_array(members, (n_groups, count)) @ self.scores
+
+    def p_value(self, clusters: Array | None) -> float:
         """Return that of Hansen's J, which tests the moments that no parameter is needed for."""
         lengths = np.linalg.norm(self.design, axis=0)
         slopes = self.design[:, lengths > 0] / lengths[lengths > 0]
         axes, sizes, _ = np.linalg.svd(slopes, full_matrices=slopes.shape[1] < len(slopes))
-        spare = self.scores @ axes[:, np.count_nonzero(sizes > _UNIDENTIFIED) :]
+        scores = self.scores if clusters is None else self._by_group(clusters, clusters.max() + 1)
+        spare = scores @ axes[:, np.count_nonzero(sizes > _UNIDENTIFIED) :]
         if not spare.shape[1]:
             return np.nan
         explained = spare @ np.linalg.lstsq(spare, np.ones(len(spare)))[0]

@@ -20,7 +20,7 @@ from pymc_mee._numerics.laws.expansion import (
 from pymc_mee._numerics.laws.outcomes import Censored
 from pymc_mee._results.goodness import is_skewed, standardized
 from pymc_mee._results.uncertainty.linearization import Linearization, Response
-from pymc_mee._results.uncertainty.moments import MomentErrors
+from pymc_mee._results.uncertainty.moments import MomentErrors, moment_clusters
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array, Matrix
@@ -86,15 +86,6 @@ def read_clusters(estimation: Estimation, cluster: Any) -> Array:
             "correlation with that of other rows, which the errors count. Leave `cluster` out."
         )
     return codes * noisy
-
-
-def moment_clusters(estimation: Estimation, clusters: Array | None) -> dict[str, Array | None]:
-    """Return the codes of the observations behind each variable's moments."""
-    found, start = {}, estimation.description.rows.size
-    for name, own in estimation.description.instruments.items():
-        found[name] = None if clusters is None else clusters[start : start + len(own.present)]
-        start += len(own.present)
-    return found
 
 
 class Sandwich:

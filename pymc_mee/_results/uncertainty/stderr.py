@@ -280,7 +280,9 @@ class Uncertainty:
         layout = self.estimation.description.rows
         return [
             (misfit.note, self._behind(layout.join({x: x == name for x in layout.shapes}) > 0))
-            for name, misfit in misfits(self.estimation, self.linear).items()
+            for name, misfit in misfits(
+                self.estimation, self.linear, self.sandwich.clusters
+            ).items()
         ]
 
 
