@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from pytensor.graph.traversal import ancestors
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
@@ -182,6 +183,12 @@ def sensitivity(estimation: Estimation, inputs: str | Sequence[str] | None) -> S
             f"`inputs` must name observed or pm.Data variables, not {inputs!r}. The model has "
             f"{', '.join(map(repr, known))}; wrap any other input in pm.Data."
         )
+    for name, own in description.observations.items():
+        if name in names and own.weights is not None and own.source in ancestors([own.curve]):
+            raise ModelError(
+                f"The observations of the AR '{name}' are also its lags. Hold them in a pm.Data, "
+                "and pass the name of that."
+            )
     return Sensitivity(estimation, names)
 
 
