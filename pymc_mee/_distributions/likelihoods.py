@@ -20,6 +20,7 @@ from pymc_mee._graphs.inverse_links import (
     monomial,
     ordered_link,
 )
+from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import random_sources
 from pymc_mee._numerics.laws import outcomes
 from pymc_mee._numerics.laws.classes import Choices, LinklessChoices, Ranks, RankTallies
@@ -94,10 +95,11 @@ def negative_binomial(n: Variable, p: Variable, for_tails: bool = False) -> Like
 
 
 def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
-    link, curve = binary_link(p) or (None, p)
+    trials = Parameter("n", pt.as_tensor(n), COUNT)
+    known = 1 if random_sources([trials.tensor]) else evaluate([trials.tensor])[0]
+    link, curve = binary_link(p, float(np.nanmax(known, initial=1))) or (None, p)
     if for_tails and link != Logit():
         link, curve = Logit(), pt.log(p) - pt.log1p(-p)
-    trials = Parameter("n", pt.as_tensor(n), COUNT)
     return Likelihood(curve, n * p, partial(outcomes.Trials, link=link), [trials])
 
 

@@ -26,6 +26,7 @@ _LINKS = (Logit(), Probit(), LogOfGamma(), LogLog())
 _MOVES = (DimShuffle, Subtensor, AdvancedSubtensor, Reshape, SpecifyShape, Alloc)
 _GUARD = 2e-6  # a change in a probability or a mean that only keeps its logarithm finite
 STRICT_GUARD = 2e-12  # the same for a rate or an amount, whose units may make it tiny
+_FEW_EVENTS = 1e-3  # that a floor under a probability may add to a count
 _CENTRAL = 0.02  # probabilities further than this from 0 and 1 keep their digits under a link
 _DIGITS = 12  # to which the slope and intercept under a link are known
 _SIZES = np.geomspace(1e-4, 1e4, 200)
@@ -160,20 +161,21 @@ def _guarded(x: Variable, guard: float) -> Variable | None:
 
 
 @np.errstate(all="ignore")
-def binary_link(p: Variable) -> tuple[Link, Variable] | None:
+def binary_link(p: Variable, trials: float = 1.0) -> tuple[Link, Variable] | None:
     """Return F and m with p = F(m), by trying the functions of one tensor that p ends in."""
     p = _bare(p)
     if isinstance(p.owner_op, _MOVES):
-        found = binary_link(p.owner.inputs[0])
+        found = binary_link(p.owner.inputs[0], trials)
         return found and (found[0], _moved(p, found[1]))
+    guard = float(np.clip(_FEW_EVENTS / trials, STRICT_GUARD, _GUARD))
     for copies in _bottlenecks(p):
         x = copies[0]
         values = _probed(p, copies, _PROBES.reshape((1,) * (x.ndim - 1) + (-1,))).ravel()
-        if line := _line_under_link(_PROBES, values):
+        if line := _line_under_link(_PROBES, values, guard):
             return line[0], _affine(x, *line[1:])
         for sign in (1, -1):  # as with odds, or a cumulative hazard
             side = sign * _PROBES > 0
-            line = _line_under_link(np.log(_SIZES), values[side])
+            line = _line_under_link(np.log(_SIZES), values[side], guard)
             if line and (inner := monomial(x if sign > 0 else -x)).is_exponential:
                 return line[0], _affine(inner.log(), *line[1:])
     return None
@@ -201,7 +203,7 @@ def _probed(p: Variable, copies: list[Variable], probes: Array) -> Array:
     return np.asarray(evaluate([p], dict.fromkeys(copies, probes))[0], float)
 
 
-def _line_under_link(x: Array, p: Array) -> tuple[Link, float, float] | None:
+def _line_under_link(x: Array, p: Array, guard: float = _GUARD) -> tuple[Link, float, float] | None:
     """Return F, a and b if p = F(a + b x)."""
     central = (p > _CENTRAL) & (p < 1 - _CENTRAL)
     if central.sum() < 3:
@@ -211,7 +213,7 @@ def _line_under_link(x: Array, p: Array) -> tuple[Link, float, float] | None:
         low, high = link.quantile(p[ends])
         slope = (high - low) / np.ptp(x[ends])
         intercept = low - slope * x[ends[0]]
-        if not np.any(np.abs(np.exp(link.log_cdf(intercept + slope * x)) - p) > _GUARD) and slope:
+        if not np.any(np.abs(np.exp(link.log_cdf(intercept + slope * x)) - p) > guard) and slope:
             return link, round(intercept, _DIGITS), float(f"{slope:.{_DIGITS}g}")
     return None
 
