@@ -117,7 +117,10 @@ def read_margin(value: Any, key: Hashable, names: tuple[Hashable, ...]) -> Margi
 
 def require_one_population(margins: Sequence[Margin]) -> None:
     """Refuse totals that count different populations."""
-    counted = sorted((x for x in margins if x.total not in (1, _PERCENT)), key=lambda x: x.total)
+    counted = [x for x in margins if x.total not in (1, _PERCENT)]
+    if any(_PERCENT / 2 < x.total < 2 * _PERCENT for x in counted):  # percentages, with a slip
+        counted += [x for x in margins if x.total == _PERCENT]
+    counted.sort(key=lambda x: x.total)
     for least, most in zip(counted[:1], counted[-1:], strict=True):
         rounding = (len(least.levels) + len(most.levels)) / 2
         if most.total - least.total > rounding + _SAME_TOTAL * most.total:

@@ -39,6 +39,7 @@ _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and o
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
 _TRACE = 1e-5  # of a degree of freedom; it shows a prior that is 1e5 times narrower than the rest
 _ALLOWANCE = 0.5  # the least score itself now and then lies far out, at ten times the error
+_UNPREDICTED = 10.0  # a least score this many times the noise and the best fit, and not halved
 _CLOSE = 0.02  # of the way from the least score up to the level
 _INSET = 0.1  # of a bracket, which every trial cuts by at least this share
 _LEAST_SPARE = 1e-12  # keeps the residual of a row that is fully absorbed finite
@@ -185,6 +186,13 @@ def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Ru
         rungs = _climb_past_least(solve_at, first, score, 0.5)
         least = min(map(score, rungs))
         level = least * (1 + _ALLOWANCE * np.sqrt(2 / count))
+        if least > max(
+            _UNPREDICTED * min(x.chi2 for x in rungs), _UNPREDICTED * count, score(first) / 2
+        ):
+            raise ModelError(
+                "Cross-validation cannot choose the entropy's weight here: no observation predicts "
+                f'another, so it would ignore them all. Use entropy_weight="{AUTO}".'
+            )
 
     def height(value: float) -> float:
         return np.log(max(value - least, 0) + _INSET * (level - least))
