@@ -93,6 +93,9 @@ class LeastSquares:
     def _improved(self, starts: Array, moving: Array) -> _Place:
         """Descend from `starts`, then move single factors to other basins while that helps."""
         found = self._descend(starts, _ROUGH)
+        if self.loss and not any(place.cost < np.inf for place in found):
+            # An infinite loss has no slope, as where a probability rounds to 1. The squares do.
+            found = self._descend(replace(self, loss=None).descend(starts, _ROUGH)[0], _ROUGH)
         best = min(found, key=lambda place: place.cost)
         movers = len(self.curve.factors) + int(np.sum(~self.axes.is_continuous))
         for count in range(1, 3 + min(movers, 2 * FEW_FACTORS)):
