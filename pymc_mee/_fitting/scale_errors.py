@@ -15,6 +15,8 @@ from pymc_mee._utils.typing import Array
 
 _WIDEST = 3.0  # the sd of a log spread where nothing bends the density: a factor of 20 either way
 _SMALLEST = 1e-3  # of an ample spread: where a scale that was saved as 0 is taken to lie
+_WIDE = 0.3  # the sd of a log spread below which the prior is as good as quadratic
+_REACH, _SHARES = 1.96, np.linspace(0.25, 1, 16)
 _MOST_PAIRED = 40  # entries, past which their correlations would cost more than the fit
 
 
@@ -64,7 +66,23 @@ def scale_errors(estimation: Estimation) -> ScaleErrors:
     from_data = np.diag(precision) - from_prior
     # A curved ridge can cancel the prior's bend, yet leaves no more room than the prior does.
     root *= (unit / np.sqrt(np.maximum(np.sum(root**2, axis=1) * from_prior, 1)))[:, None]
+    root *= _within_prior(evidence, point, np.linalg.norm(root, axis=1))[:, None]
     return ScaleErrors(rescaling, point, root @ root.T, np.clip(1 - from_data / total, 0, 1))
+
+
+def _within_prior(evidence: Evidence, point: Array, sd: Array) -> Array:
+    """Return the share of each sd over whose 95% interval the prior bends as little as a Normal.
+
+    A prior may bend far more at the interval's ends than at `point`, as a half-normal does.
+    """
+    space, found = evidence.rescaling.space, np.ones(len(point))
+    for entry in np.flatnonzero(sd > _WIDE * evidence.rescaling.unit):
+        steps = np.outer(_REACH * sd[entry] * _SHARES, np.arange(len(point)) == entry)
+        ends = np.clip([point - steps, point + steps], space.lower, space.upper)
+        if np.array_equal(ends, [point - steps, point + steps]):
+            bend = 2 * evidence.log_prior(point[None]) - sum(map(evidence.log_prior, ends))
+            found[entry] = _SHARES[bend <= 1.01 * _REACH**2].max(initial=_SHARES[0])
+    return found
 
 
 def _with_half_widths(estimation: Estimation) -> Description:

@@ -133,7 +133,7 @@ def test_what_the_data_leave_to_the_prior():
 
 @pytest.mark.parametrize("name", ["12 unknowns, 8 rows", "Table with exact totals"])
 def test_intervals_cover_a_truth_from_the_prior(name):
-    coverage, ratio, _ = regimes.measure(regimes.REGIMES[name], 40)
+    coverage, ratio, *_ = regimes.measure(regimes.REGIMES[name], 40)
     assert 0.9 <= coverage <= 0.99
     assert 1 / 1.5 < ratio < 1.5
 
