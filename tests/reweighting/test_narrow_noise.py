@@ -7,7 +7,7 @@ import pytest
 import pymc_mee as mee
 
 
-@pytest.mark.parametrize("seed", [4, 5, 6, 8, 14])
+@pytest.mark.parametrize("seed", [1, 4, 5, 6, 8, 10, 14, 51])
 def test_a_continuation_agrees_with_fit(seed):
     energy, time = np.linspace(-4, 4, 150), np.linspace(0, 8, 25)
     kernel = np.exp(-energy[:, None] * time) / (1 + np.exp(-8 * energy[:, None]))

@@ -20,6 +20,7 @@ _AMPLE, _GENTLE = 0.1, 3.0  # past the minimum, the share of that fall and the s
 _QUADRATIC = 0.1  # a decrement below which the full step needs no lengthening
 _WALL, _STEEPENING = 10.0, 1.5  # a slope, and its growth between trials, that mark a wall
 _ROUNDING = 1e-14  # of D, relative to its parts
+_UNMEASURED = 1e-10  # a decrement that the rounding of a large exponent can hide in D
 _CLOSED = 1e-15  # the relative width of a bracket that holds no other float
 FAR_ENOUGH = 0.5  # the share of the trusted drift after which new nodes are due
 
@@ -40,9 +41,12 @@ def line_search(start: DualPoint, move: Move, decrement: float, anchor: DualPoin
     low = Trial(0.0, 0.0, -1.0, start)
     highs: list[Trial] = []
     length = 1.0
+    # D is convex, so up to a slope of s it rises by less than s decrements.
+    harmless = _GENTLE if decrement < _UNMEASURED else 0.0
     for _ in range(_MOST_TRIALS):
         trial = _try(start, move, decrement, length)
-        descends = trial.slope <= 0 or trial.change <= rounding / decrement - _SUFFICIENT * length
+        falls = trial.change <= rounding / decrement - _SUFFICIENT * length
+        descends = falls or trial.slope <= harmless
         if descends and anchor is not None:
             trial = trial._replace(drift=_drift(trial.point, anchor))
         if not descends or trial.drift > 1:
