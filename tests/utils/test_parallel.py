@@ -1,7 +1,7 @@
-import _thread
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -54,7 +54,7 @@ def test_an_error_cancels_what_is_pending(held):
 def test_an_interrupt_while_waiting_cancels_what_is_pending(held):
     results = map_on(abs, range(9), held)
     next(results)
-    held.futures[1].result = _thread.interrupt_main
+    held.futures[1].result = Mock(side_effect=KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         next(results)
     assert all(future.cancelled() for future in held.futures[1:])
