@@ -61,7 +61,6 @@ def beside_bussilab():
             "`reweight` (residual)": f"{duration(ours)} ({result.residual:.0e})",
             "Peer, tuned": f"{duration(peer)} ({left[0]:.0e})",
             "Speed-up": times(peer / ours),
-            "Target": "10×" if kind is smooth else "2×",
             "Our defaults (1e-8)": duration(best(call, 0.5)[0]),
             "Its defaults": f"{duration(stock)} ({left[1]:.0e})",
         }
