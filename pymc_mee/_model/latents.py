@@ -1,6 +1,6 @@
 """Rewriting dependent priors as functions of independent latent variables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.compile.ops import view_op
-from pytensor.graph.basic import Variable
-from pytensor.scalar import Neg
+from pytensor.graph.basic import Variable, equal_computations
+from pytensor.scalar import Add, Neg, Sub
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
@@ -69,7 +69,8 @@ class Separation:
     Observed variables that feed other variables are replaced by their values.
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, scale_names: Collection[str] | None = None) -> None:
+        self._scale_names = scale_names  # None if they are yet to be found
         self.latents: dict[Variable, Latent] = {}
         self.spreads: dict[Variable, Variable] = {}  # a spread -> the latent that it multiplies
         self.stand_ins: Givens = {}  # a value for each latent, good for finding shapes
@@ -134,8 +135,11 @@ class Separation:
                 rv = _with_parameters(rv, [mu, sigma, lower, upper], shape)
                 self.spreads[sigma] = rv
                 return self._record(name, rv, shape)
-        if isinstance(node.op, pm.Uniform) and _are_opposite(*parameters):
-            return self._scaled(name, pm.Uniform.dist(-1.0, 1.0, shape=shape), shape, parameters[1])
+        if isinstance(node.op, pm.Uniform):
+            center, radius = _center_and_radius(*parameters)
+            if radius is not None and (center is None or self._may_hold_scale(radius)):
+                value = self._scaled(name, pm.Uniform.dist(-1.0, 1.0, shape=shape), shape, radius)
+                return value if center is None else center + value
         if isinstance(node.op, pm.Uniform | pm.Beta | pm.Triangular):
             unit = self._record(name, pm.Uniform.dist(0.0, 1.0, shape=shape), shape)
             return pm.icdf(rv, unit, warn_rvs=False)
@@ -157,6 +161,10 @@ class Separation:
         self.stand_ins[rv] = np.ones(shape, rv.dtype)
         return rv
 
+    def _may_hold_scale(self, tensor: Variable) -> bool:
+        names = {self.latents[rv].owner for rv in sources([tensor], self.latents) & {*self.latents}}
+        return bool(names if self._scale_names is None else names.intersection(self._scale_names))
+
     def _varies(self, *tensors: Variable) -> bool:
         return not sources(tensors, self.latents).isdisjoint(self.latents)
 
@@ -166,9 +174,23 @@ class Separation:
         return tuple(map(int, evaluate([rv.shape], self.stand_ins)[0]))
 
 
-def _are_opposite(lower: Variable, upper: Variable) -> bool:
-    node = _underlying(lower).owner
-    return bool(node) and is_elementwise(node, Neg) and node.inputs[0] is _underlying(upper)
+def _center_and_radius(lower: Variable, upper: Variable) -> tuple[Variable | None, Variable | None]:
+    """Return the m and the s, if any, of bounds written as (−s, s) or (m − s, m + s)."""
+    below, above = (_unpadded(bound).owner for bound in (lower, upper))
+    if below and is_elementwise(below, Neg) and below.inputs[0] is _unpadded(upper):
+        return None, upper
+    if below and above and is_elementwise(below, Sub) and is_elementwise(above, Add):
+        orders = (above.inputs, above.inputs[::-1]) if len(above.inputs) == 2 else ()
+        if any(equal_computations(below.inputs, terms) for terms in orders):
+            return below.inputs[0], below.inputs[1]
+    return None, None
+
+
+def _unpadded(variable: Variable) -> Variable:
+    """Look through the leading axes that broadcasting adds."""
+    node = variable.owner
+    is_padded = node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
+    return _unpadded(node.inputs[0]) if is_padded else variable
 
 
 def _has_parameters(rv: Variable) -> bool:

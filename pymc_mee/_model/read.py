@@ -53,7 +53,7 @@ def read_model(model: Model, scale_names: Collection[str] | None = None) -> Desc
     """
     _check_structure(model)
     source = take_snapshot(model)
-    separation = Separation(source)
+    separation = Separation(source, scale_names)
     snapshot = separation.snapshot
     axes = Axes.of(model)
     observations = {

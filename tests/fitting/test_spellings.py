@@ -71,6 +71,26 @@ def test_spread_that_is_no_power_of_its_variable(effects):
     assert_allclose(fit_of(through_softplus, EFFECTS[effects]), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "effects",
+    [
+        lambda m, s: pm.Uniform("z", m - s, m + s, shape=8),
+        lambda m, s: pm.Uniform("z", m - 2 * s / 2, 2 * s / 2 + m, shape=8),
+        lambda m, s: m + pm.Uniform("z", -s, s, shape=8),
+    ],
+)
+def test_a_uniform_about_a_level_is_a_stretch(effects):
+    def answers(effects):
+        with pm.Model():
+            levels = effects(pm.Normal("m", 0, 5), pm.HalfNormal("s", 3))
+            pm.Normal("y", levels[GROUP], 0.4, observed=Y)
+            fit = mee.fit()
+        return np.r_[fit.scales["s"], fit.estimate["m"], fit.fitted["y"]]
+
+    expected = answers(lambda m, s: m + s * pm.Uniform("z", -1, 1, shape=8))
+    assert_allclose(answers(effects), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_spelling_does_not_change_the_scales_of_a_curve():
     rng, t = np.random.default_rng(1), np.arange(48) // 8 / 2
     y = 3 * np.exp(-np.exp(0.3 * rng.normal(size=8))[GROUP] * t) + 0.05 * rng.normal(size=48)
