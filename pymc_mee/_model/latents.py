@@ -176,9 +176,10 @@ class Separation:
 
 def _center_and_radius(lower: Variable, upper: Variable) -> tuple[Variable | None, Variable | None]:
     """Return the m and the s, if any, of bounds written as (−s, s) or (m − s, m + s)."""
+    below = _underlying(lower).owner
+    if below and is_elementwise(below, Neg) and below.inputs[0] is _underlying(upper):
+        return None, upper if lower.broadcastable == upper.broadcastable else None
     below, above = (_unpadded(bound).owner for bound in (lower, upper))
-    if below and is_elementwise(below, Neg) and below.inputs[0] is _unpadded(upper):
-        return None, upper
     if below and above and is_elementwise(below, Sub) and is_elementwise(above, Add):
         orders = (above.inputs, above.inputs[::-1]) if len(above.inputs) == 2 else ()
         if any(equal_computations(below.inputs, terms) for terms in orders):

@@ -77,6 +77,7 @@ def test_spread_that_is_no_power_of_its_variable(effects):
         lambda m, s: pm.Uniform("z", m - s, m + s, shape=8),
         lambda m, s: pm.Uniform("z", m - 2 * s / 2, 2 * s / 2 + m, shape=8),
         lambda m, s: m + pm.Uniform("z", -s, s, shape=8),
+        lambda m, s: m + pm.Uniform("z", (-s)[None, None], s[None, None], shape=(8, 1))[:, 0],
     ],
 )
 def test_a_uniform_about_a_level_is_a_stretch(effects):
