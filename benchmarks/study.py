@@ -1,6 +1,6 @@
 """When does maximum entropy beat least squares, ridge and Bayes? A seeded simulation.
 
-Run ``python benchmarks/study.py``. It prints the tables of docs/mee-or-bayes.md.
+Run ``python benchmarks/study.py``. It prints the tables of docs/prediction.md.
 """
 
 import argparse
@@ -206,12 +206,13 @@ def main():
         rngs = np.random.default_rng(at).spawn(options.replicates)
         results[CASES[at]] = [replicate(CASES[at], rng) for rng in rngs]
         print(f"{len(results)} of {len(options.cases)} cases done", file=sys.stderr)
-    for score, title in enumerate(("Error in the parameters", "Error in the curve at new inputs")):
-        print(f"\n{title}, relative to least squares\n")
-        print(f"| Model | Rows | Noise | Stated as | {' | '.join(METHODS)} |\n{'| --- ' * 7}|")
-        for case, runs in results.items():
-            cells = case.cells + [ratio(runs, method, score) for method in METHODS]
-            print(f"| {' | '.join(map(str, cells))} |")
+    print("\nErrors in the parameters and in the curve at new inputs, relative to least squares\n")
+    methods = " | ".join(METHODS)
+    print(f"| Model | Rows | Noise | Stated as | Parameters: {methods} | Curve: {methods} |")
+    print(f"{'| --- ' * 10}|")
+    for case, runs in results.items():
+        ratios = [ratio(runs, method, score) for score in (0, 1) for method in METHODS]
+        print(f"| {' | '.join(map(str, case.cells + ratios))} |")
     print("\nForecasts: CRPS relative to the posterior's, and % within the 90% band\n")
     print(
         f"| Model | Rows | Noise | Stated as | Estimate | Ensemble | Posterior |\n{'| --- ' * 7}|"

@@ -1,4 +1,4 @@
-"""The recipes and caveats of the manual's page on graphs, against a plain quadrature."""
+"""The recipes and caveats of the manual's section on graphs, against a plain quadrature."""
 
 import numpy as np
 import pymc as pm
