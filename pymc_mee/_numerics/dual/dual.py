@@ -222,11 +222,11 @@ class Dual:
         etas = [eta + length * change for eta, change in zip(start.etas, step.etas, strict=True)]
         return self.at(Move(multipliers, etas))
 
-    def margin(self, direction: Move, near: DualPoint) -> float:
+    def margin(self, direction: Move, near: DualPoint, least_range: float = 0.0) -> float:
         """Return how far inside the reachable set the data lie along a direction.
 
         The unit is the numerical uncertainty: below −1 the direction proves the data infeasible,
-        and up to 1 it puts them on the boundary.
+        and up to 1 it puts them on the boundary, unless d·(φ + ξ) has under the `least_range`.
         """
         multipliers, balances = direction.multipliers, self.balances
         size = np.abs(multipliers)
@@ -252,7 +252,8 @@ class Dual:
                 height += eta[: len(moments.mean)] @ moments.mean
         margin = (height - least(1)) / tolerance
         # Along a redundant combination of balances nothing varies, so nothing is on a boundary.
-        if abs(margin) <= 1 and -least(-1, True) - least(1, True) < _REDUNDANT * tolerance:
+        least_range = max(least_range, _REDUNDANT * tolerance)
+        if abs(margin) <= 1 and -least(-1, True) - least(1, True) < least_range:
             return np.inf
         return float(margin) if np.isfinite(margin) else np.inf
 

@@ -37,6 +37,10 @@ _LEVEL, _STILL_FALLING = 0.15, 0.3
 _HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
 _EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
+# A step towards a boundary changes some log density by 1 or more. One that changes none by this much
+# has only strayed along redundant balances.
+_IDLE = 0.1
+
 _MOST_STALLS = 30
 _SHEDDING = 0.8  # a row that keeps less of its sd over a step is still losing an outlier
 _MOST_REPAIRS = 60
@@ -185,9 +189,7 @@ def repair(point: DualPoint, level: float) -> DualPoint:
 
 
 def _separating(point: DualPoint, *directions: Move) -> Move | None:
-    return next(
-        (direction for direction in directions if point.dual.margin(direction, point) <= 1), None
-    )
+    return next((x for x in directions if point.dual.margin(x, point, _IDLE) <= 1), None)
 
 
 def _verdict_at_stall(point: DualPoint, step: Step, settled: bool = True) -> Status:
