@@ -4,8 +4,13 @@ The weights hold the means of the balanced columns, so only what those columns d
 value still varies from one sample to the next (Deville and Särndal's residual technique). With β
 the regression of the value on the columns, ridged by their noise, the variance is that of the
 weighted residuals, plus βᵀ Cov(noise) β from the targets themselves.
+
+An entropy that weighs more than by default holds the means back from their targets: a bias.
+The error is then that of the means at the default weight, with the distance to them, which one
+Newton step gives.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +51,9 @@ def weighted_means(
     """Return the weighted mean of each column of `values`, and its standard error."""
     source = Predictions(values, None, "The values")
     order, groups = rows.order_in(source.rows, "The values"), _groups(cluster, rows, weights)
-    table, balances = solved.table, solved.balances
+    table, own_balances = solved.table, solved.balances
+    balances = copy(own_balances)
+    balances.weights = np.maximum(own_balances.weights, 1)
     term = DrawTerm(table)
     term = term if solved.bounds is None else BoundedTerm(term, solved.bounds)
     dual = Dual(balances, [term])
@@ -58,6 +65,8 @@ def weighted_means(
         )
     curvature, bending = point.curvature(point.slack), term.bending(point.terms[0])
     noise_root = sparse_root(balances.noise, solved.multipliers / balances.weights)
+    unmet = point.gradient * (balances.weights > own_balances.weights)
+    unmet[point.slack] = 0
     # Residuals are smaller than errors, by the degrees of freedom that the balances took.
     size, count = effective_size(weights), len(np.unique(groups[weights > 0]))
     fitted = min(curvature.leverage().sum(), np.count_nonzero(solved.multipliers))
@@ -81,7 +90,7 @@ def weighted_means(
         own -= table.times(slopes) - solved.mean @ slopes
         variance = [np.sum(np.bincount(groups, weights * x) ** 2) for x in own.T]
         variance = inflation * np.array(variance) + np.sum((noise_root.T @ slopes) ** 2, axis=0)
-        found[chunk] = np.transpose([means, np.sqrt(variance)])
+        found[chunk] = np.transpose([means, np.sqrt(variance + (unmet @ slopes) ** 2)])
     return pd.DataFrame(found, source.names, ["estimate", "stderr"])
 
 

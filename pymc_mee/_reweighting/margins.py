@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -145,7 +146,7 @@ def _factorized(columns: Sequence[Any]) -> tuple[Array, list[Any]]:
         codes, uniques = pd.factorize(values)
     except TypeError as error:
         raise ModelError(f"Levels must be numbers, text or dates ({error}).") from None
-    levels = pd.Index(uniques).tolist()
+    levels = list(map(_level, pd.Index(uniques).tolist()))
     if codes.min() < 0:
         codes, levels = codes + 1, [None, *levels]
     if not others:
@@ -159,7 +160,9 @@ def _factorized(columns: Sequence[Any]) -> tuple[Array, list[Any]]:
 def _level(level: Any) -> Hashable:
     if isinstance(level, tuple):
         return tuple(map(_level, level))
-    return None if pd.isna(level) else level
+    if pd.isna(level):
+        return None
+    return pd.Timestamp(level) if isinstance(level, date | np.datetime64) else level
 
 
 def _listing(levels: Sequence[Hashable], most: int = 8) -> str:

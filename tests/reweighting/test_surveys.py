@@ -1,5 +1,7 @@
 """Targets by level, shares of 0, bounds and averages, against raking and a convex solver."""
 
+from datetime import date
+
 import cloudpickle
 import cvxpy as cp
 import dask.array as da
@@ -332,3 +334,31 @@ def test_a_continuation_kernel_under_faint_correlated_noise():
         expected = mee.fit().mean["f"]
     result = mee.reweight(kernel.T, y, noise=pm.MvNormal.dist(np.zeros(41), covariance))
     assert_allclose(result.weights, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [1e-5, 1e-6, 1e-7, 1e-9])
+def test_a_tiny_share_is_not_taken_for_a_boundary(share):
+    for rng in map(np.random.default_rng, range(12)):
+        frame = pd.DataFrame({"a": rng.choice(list("xy"), 500), "b": rng.choice(list("pqr"), 500)})
+        targets = {"a": {"x": share, "y": 1 - share}, "b": {"p": 0.2, "q": 0.3, "r": 0.5}}
+        weights = mee.reweight(frame, targets).weights
+        assert weights @ (frame["a"] == "x") == pytest.approx(share, rel=1e-4)
+
+
+@pytest.mark.parametrize("frame", [pl.DataFrame, pd.DataFrame])
+@pytest.mark.parametrize("day", [date.fromisoformat, pd.Timestamp, np.datetime64])
+def test_dates_pair_however_they_are_held(frame, day):
+    rows = frame({"day": [date(2020, 1, 1), date(2020, 1, 2)]})
+    found = mee.reweight(rows, {"day": {day("2020-01-02"): 0.7, day("2020-01-01"): 0.3}})
+    np.testing.assert_allclose(found.weights, [0.3, 0.7])
+
+
+@pytest.mark.parametrize("weight", ["auto", 0.01])
+def test_intervals_count_the_shrinkage_of_noisy_targets(weight):
+    covered = []
+    for rng in map(np.random.default_rng, range(120)):
+        x, truth = rng.normal(size=(1000, 3)), rng.normal(0, 0.4, 3)
+        result = mee.reweight(x, rng.normal(truth, 0.1), sigma=0.1, entropy_weight=weight)
+        found = result.average(x + rng.normal(0, 0.3, x.shape))
+        covered.append(np.abs(found["estimate"] - truth) < 1.96 * found["stderr"])
+    assert 0.91 <= np.mean(covered) <= 0.98

@@ -37,7 +37,7 @@ _LEVEL, _STILL_FALLING = 0.15, 0.3
 _HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
 _EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
-# A step towards a boundary changes some log density by 1 or more. One that changes none by this much
+# A step towards a boundary changes some log density by 1 or more. One that changes none by as much
 # has only strayed along redundant balances.
 _IDLE = 0.1
 
