@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, probes
 from pymc_mee._graphs.tracing.kernels import Merge, Take, is_stepwise
 from pymc_mee._graphs.tracing.program import Program
+from pymc_mee._numerics.integration.integrand import opened_where_infinite
 from pymc_mee._numerics.laws.base import CubeMap, Law
 from pymc_mee._numerics.problem import Factor
 from pymc_mee._utils.packing import Packing
@@ -58,8 +59,11 @@ class TermEvaluator:
         self.offset = np.where(steady & (not self.proportional), smallest, 0)
 
     def factor(self, rows: Array) -> Factor:
+        term = self.term
+        if not self.program.is_entire:
+            term = replace(term, cube_map=opened_where_infinite(term.cube_map, self._compute))
         return Factor(
-            **vars(self.term),
+            **vars(term),
             rows=rows,
             evaluate=self,
             branch=None if self.program.is_entire else self.branch,  # which has no pole

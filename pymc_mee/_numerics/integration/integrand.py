@@ -1,7 +1,7 @@
 """A factor's share of φ as a function on the unit cube, checked to be finite and bounded."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property, partial, reduce
@@ -14,6 +14,7 @@ import numpy as np
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.nodes import typical_multiples
 from pymc_mee._numerics.laws.base import CubeMap
+from pymc_mee._numerics.laws.cube_maps import FadedMap
 from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.parallel import map_on
@@ -25,7 +26,6 @@ _TASK_SECONDS, _MOST_TASKS, _ALWAYS_SHARED = 0.02, 64, 256
 _INSET = 2.0**-46  # nodes stop this short of a face, where φ may be 0/0 or take a step
 _NUDGE = 1e-8  # takes a point off a 0/0
 _NO_MASS = -20.0  # a log density, 7 sds out in a Normal, below which φ may underflow or overflow
-_WEIGHTLESS = -30.0  # likewise on a closed face
 # Logs of |θ|ᵏ p₀ at an open end, against the bulk
 _HAS_MOMENT = -8.0  # below it the cube holds all but some 1e-4 of that moment
 _HEAVY = -45.0  # above it, for k = 1, the tail holds a share of the mean that may matter
@@ -33,6 +33,8 @@ _HEAVY = -45.0  # above it, for k = 1, the tail holds a share of the mean that m
 _CLOSE, _AFAR, _BLOW_UP = 1e-10, 1e-6, 100.0
 _LEAST_JUMP = 1e-3  # of φ's size; less is cancellation at a removable singularity
 _BESIDE, _POINTED = 1e-9, 0.2  # at a pole, log |φ| falls by more than this within this distance
+# Over these distances from a face, the steps of a logarithm's cube grow less than a pole's.
+_GAPS, _POWER = (1e-4, 1e-8, 1e-12), 3.0
 _DWARFED = 20.0  # a top this far below the highest, in log |φ|, may be rounding
 _FLAT = 1e-6  # a median variation below this share of the upper quartile counts as none
 
@@ -70,6 +72,10 @@ class Integrand:
             self.packing = replace(self.packing, owners=self.packing.owners[:, known])
         self.importance = np.maximum(typical_multiples(factor.law, self.packing), 1e-300)
         self.continuous = self.cube_map.levels == 0
+        # The open ends that stand for a face on which φ is infinite, and those with a pole
+        self.singular = self.poles = np.zeros_like(self.cube_map.open_ends)
+        if isinstance(self.cube_map, FadedMap):
+            self.singular, self.poles = self.cube_map.fading, self.cube_map.steep
         self._odd = 0.3 + (np.arange(1, self.cube_map.dimension + 1) * (5**0.5 - 1) / 2) % 1
         self.bounds, self.widenings = np.tile([0.0, 1.0], (self.cube_map.dimension, 1)), 0
 
@@ -203,17 +209,6 @@ class Integrand:
         spread = np.where(middle > _FLAT * typical, typical, peak)
         return np.array([spread, (level - swing).min(axis=0), (level + swing).max(axis=0)])
 
-    def require_finite_faces(self) -> None:
-        """Refuse a φ that is infinite on the box's boundary, however slowly it gets there."""
-        closed = ~self.cube_map.open_ends & self.continuous[:, None]
-        axes, ends = np.nonzero(closed)
-        if axes.size:
-            unit = np.tile(prior_points(self.cube_map, 1), (len(axes), 1))
-            unit[np.arange(len(axes)), axes] = ends
-            values, log_prior, curves = self.on_cube(unit)
-            weighty = log_prior > _WEIGHTLESS
-            self._require(~np.isinf(curves[weighty]), values[weighty], "infinite")
-
     def require_no_crossing(self, unit: Array) -> None:
         """Refuse a pole where a denominator changes sign, however small beside the rest of φ."""
         if (branch := self.factor.branch) is None or not self.continuous.all():
@@ -287,7 +282,7 @@ class Integrand:
         where = self.describe(values)
         remedy = (
             "Give the parameters physical bounds (pm.Uniform or pm.Truncated)"
-            if self.cube_map.open_ends.any()
+            if (self.cube_map.open_ends & ~self.singular).any()
             else "Narrow the bounds"
         )
         raise ModelError(
@@ -296,6 +291,28 @@ class Integrand:
             "rewrite the model so that no denominator crosses zero and no logarithm, root or "
             "exponential leaves its range."
         )
+
+
+@np.errstate(all="ignore")
+def opened_where_infinite(cube_map: CubeMap, curve: Callable[[Array], Array]) -> CubeMap:
+    """Open each face on which φ is infinite, so that `Tails` checks the tilt there."""
+    axes, ends = np.nonzero(~cube_map.open_ends & (cube_map.levels == 0)[:, None])
+    if not axes.size:
+        return cube_map
+    unit = np.tile(prior_points(cube_map, 1), (len(axes), 1))
+    unit[np.arange(len(axes)), axes] = ends
+    values, log_prior = cube_map(unit)
+    singular = np.zeros_like(cube_map.open_ends)
+    singular[axes, ends] = np.isinf(curve(values)).any(axis=(1, 2)) & (log_prior > -np.inf)
+    if not singular.any():
+        return cube_map
+    sizes, poles = [], np.zeros_like(singular)
+    for gap in _GAPS:
+        unit[np.arange(len(axes)), axes] = np.abs(ends - gap)
+        sizes.append(curve(cube_map(unit)[0]))
+    outer, inner = np.abs(np.diff(sizes, axis=0)).max(axis=(2, 3))
+    poles[axes, ends] = ~(inner < _POWER * outer)
+    return FadedMap(cube_map, singular, poles)
 
 
 def prior_points(cube_map: CubeMap, count: int) -> Array:

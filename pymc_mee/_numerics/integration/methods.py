@@ -65,7 +65,6 @@ def new_integrator(
     if integrand.cube_map.open_ends.any() and len(integrand.rows):
         Tails(integrand).require_tiltable(noise_scale)
     extent = integrand.extent()
-    integrand.require_finite_faces()
     noisy = noise_scale > 0
     unit = np.where(noisy, noise_scale, natural_size(extent[0], np.abs(integrand.baseline)))
     if multipliers is not None:  # a row that only rounding moves must not be resolved

@@ -3,6 +3,8 @@
 The tilted density p₀ exp(−λ·φ) is read along rays that leave the cube through its open ends. Where
 it matters there, the cube must be widened, and where it never decays, no normaliser exists.
 
+A face of a box on which φ is infinite is opened, and probed in the same way.
+
 Far out, a formula may underflow or overflow although the curve that it stands for is tame. So a
 probe that is not finite says nothing. True growth shows on the finite probes before it.
 """
@@ -25,6 +27,7 @@ _FAINT_TILT = 1e-3  # of a row, over its typical size and its noise
 _FAINTEST_ROW = 1e-6  # the least such size, as a share of the largest row's
 _OUTGROWN = 10.0  # a log density far above any that the prior has
 _NEGLIGIBLE_LOG_DENSITY = -16.0  # 1e-7, below the default tolerance
+_SLIVER = np.log(100.0)  # the same mass has a higher density towards a logarithm's face
 _RIM = 0.02  # the share of an axis next to an open end; it holds some 1e-26 of the prior
 _PILED = 0.1  # so much mass on a rim is not worth resolving before the cube is widened
 _LOWER = 1e-3  # the relative gain by which a tail reaches further than the cube
@@ -96,6 +99,8 @@ class Tails:
         unit = integrand.importance @ typical + np.abs(integrand.baseline) + noise_scale
         unit = np.maximum(unit, _FAINTEST_ROW * unit.max() + 1e-300)
         for direction, _, log_prior, curves in self._rays():
+            if self._singular(direction).any():  # where one sign of the tilt is enough
+                continue
             scaled = np.clip(curves / unit, -1e150, 1e150)
             rows = (np.abs(scaled).transpose(0, 2, 1) @ integrand.importance).argmax(axis=1)
             projected = _FAINT_TILT * scaled[np.arange(len(rows)), :, rows]
@@ -107,9 +112,10 @@ class Tails:
         self, multipliers: Array, log_mgf: float, nodes: Nodes, probability: Array
     ) -> Integrand | None:
         """Return a wider integrand if λ puts mass at the cube's open ends or beyond."""
-        wanted = []
+        wanted, logarithmic = [], self._integrand.singular & ~self._integrand.poles
         for direction, distance, log_prior, curves in self._rays():
             log_density = log_prior + self._exponent(curves @ multipliers) - log_mgf
+            log_density -= _SLIVER * (_faces(direction) & logarithmic).any()
             wanted.append((direction, distance[log_density > _NEGLIGIBLE_LOG_DENSITY]))
         # A sharp P* can meet a face between the rays.
         for axis, end in np.argwhere(self._integrand.cube_map.open_ends):
@@ -137,12 +143,12 @@ class Tails:
         for direction, distances in wanted:
             if not distances.size:
                 continue
-            if distances.min() == 0:
+            faces = _faces(direction)
+            if distances.min() == 0 or (faces & integrand.poles).any():
                 self._refuse(direction, f"{_FAR_OUT}, to where it is no longer finite")
             most = _MOST_IF_DIVERGING if distances.max() == _DISTANCES[-1] else _MOST_WIDENINGS
             if integrand.widenings >= most or not integrand.continuous[direction != 0].all():
                 self._refuse(direction, _FAR_OUT)
-            faces = np.column_stack([direction < 0, direction > 0])
             growth = np.maximum(growth, faces * min(_LEAST_GROWTH * distances.max(), _MOST_GROWTH))
         return integrand.widened(growth) if growth.max() > 1 else None
 
@@ -169,8 +175,22 @@ class Tails:
             lost += ratio * np.trapezoid(moment, np.log(beyond), axis=0)
         return lost
 
+    def _singular(self, direction: Array) -> Array:
+        """Flag the axes along which a ray runs into a face where φ is infinite."""
+        return (self._integrand.singular & _faces(direction)).any(axis=1)
+
     def _refuse(self, direction: Array, cause: str) -> NoReturn:
         integrand = self._integrand
+        for axis in np.flatnonzero(self._singular(direction)):
+            entry, end = integrand.cube_map.entries[axis], 0.5 + direction[axis] * _DISTANCES[-1]
+            unit = np.where(np.arange(len(direction)) == axis, end, self._bases[:1])
+            raise ModelError(
+                "The model's mean is unbounded at "
+                f"{integrand.parameter_label(int(integrand.factor.nonlinear[entry]))} = "
+                f"{integrand.cube_map(unit)[0][0, entry]:.6g}, and the data pile the density up "
+                "there, so it has no finite, trustworthy normaliser. Narrow the bounds to leave "
+                "that point out."
+            )
         entries = integrand.factor.nonlinear[integrand.cube_map.entries[direction != 0]]
         names = ", ".join(dict.fromkeys(integrand.parameter_label(int(i)) for i in entries[:6]))
         raise ModelError(
@@ -183,11 +203,16 @@ class Tails:
 def widened_for_pile(integrand: Integrand, nodes: Nodes, probability: Array) -> Integrand | None:
     """Return a wider integrand if a tilt that is still moving piles mass against an open end."""
     growth = np.ones(integrand.bounds.shape)
-    for axis, end in np.argwhere(integrand.cube_map.open_ends & integrand.continuous[:, None]):
+    movable = integrand.cube_map.open_ends & integrand.continuous[:, None] & ~integrand.poles
+    for axis, end in np.argwhere(movable):
         if probability @ _on_rim(integrand, nodes, axis, end) > _PILED:
             growth[axis, end] = _MOST_GROWTH
     spare = integrand.widenings < _MOST_WIDENINGS - 1  # the last is for the settled tilt
     return integrand.widened(growth) if spare and growth.max() > 1 else None
+
+
+def _faces(direction: Array) -> Array:
+    return np.column_stack([direction < 0, direction > 0])
 
 
 def _on_rim(integrand: Integrand, nodes: Nodes, axis: int, end: int) -> Array:

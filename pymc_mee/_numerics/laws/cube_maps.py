@@ -11,6 +11,7 @@ from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 _FADE = 12.0  # normal sds, past which lies less than the 1e-30 that a cube may leave out
+_SHORT_FADE = 5.0  # 3e-7 of the way from a pole, where φ is still of a size that can be balanced
 
 
 class CubeMapError(ModelError):
@@ -144,27 +145,39 @@ def affine_map(base: CubeMap, shift: Array, slope: Array) -> CubeMap:
     )
 
 
-class _Faded(CubeMap):
-    """The same law on one axis, with a density that dies away towards the closed ends `fading`.
+class FadedMap(CubeMap):
+    """The same law, with the closed ends `fading` opened: its density there dies as a Normal's.
 
-    Beside an unbounded component of a mixture, it then leaves that end of the cube empty.
+    Such an end of the cube is empty, as it must be beside an unbounded component of a mixture, and
+    the way to it is stretched, which tames a singularity of φ. At a `steep` end, as of a pole, the
+    cube stops sooner, and the tilt must empty what it leaves out.
     """
 
-    def __init__(self, base: CubeMap, fading: Array) -> None:
-        self.base, self._fading = base, fading
-        self._start, self._stop = _FADE * fading * [-1, 1]
-        self._low, self._high = 0.5 + 0.5 * fading * [-1, 1]
+    def __init__(self, base: CubeMap, fading: Array, steep: Array | bool = False) -> None:
+        self.base, self.fading, self.open_ends = base, fading, base.open_ends | fading
+        self.steep = fading & steep
+        self.size, self.scale, self.log_volume = base.size, base.scale, base.log_volume
+        self.levels, self.entries = base.levels, base.entries
+        self._axes = np.flatnonzero(fading.any(axis=1))
+        signs = (fading[self._axes] * [-1, 1]).T
+        depths = signs * np.where(self.steep, _SHORT_FADE, _FADE)[self._axes].T
+        self._start, self._span = depths[0], depths[1] - depths[0]
+        self._low, self._share = (1 + signs[0]) / 2, (signs[1] - signs[0]) / 2
+        self._reach = np.where(signs, [[-np.inf], [np.inf]], [[0], [1]])
 
     def __call__(self, unit: Array) -> tuple[Array, Array]:
-        inside, span = np.clip(unit, 0, 1), self._stop - self._start
-        z, share = self._start + span * inside, self._high - self._low
-        beyond = np.where(self._fading[(unit > 0.5).astype(int)], 0.0, unit - inside)
-        values, log_density = self.base((ndtr(z) - self._low) / share + beyond)
-        return values, log_density - z[:, 0] ** 2 / 2 + np.log(span / share / np.sqrt(2 * np.pi))
+        source, inside = unit.copy(), np.clip(unit[:, self._axes], *self._reach)
+        z = self._start + self._span * inside
+        source[:, self._axes] = (ndtr(z) - self._low) / self._share + (unit[:, self._axes] - inside)
+        values, log_density = self.base(source)
+        stretch = np.log(self._span / self._share / np.sqrt(2 * np.pi)) - z**2 / 2
+        return values, log_density + stretch.sum(axis=1)
 
     def from_uniform(self, uniform: Array) -> Array:
-        z = ndtri(self._low + (self._high - self._low) * self.base.from_uniform(uniform))
-        return np.clip((z - self._start) / (self._stop - self._start), 0, 1)
+        unit = self.base.from_uniform(uniform).copy()
+        z = ndtri(self._low + self._share * unit[:, self._axes])
+        unit[:, self._axes] = np.clip((z - self._start) / self._span, 0, 1)
+        return unit
 
 
 class MixtureMap(CubeMap):
@@ -182,7 +195,7 @@ class MixtureMap(CubeMap):
         fading = [open_ends[0] & ~cube_map.open_ends[0] for cube_map in self.components]
         pairs = zip(self.components, fading, strict=True)
         self._maps = [
-            _Faded(cube_map, ends) if ends.any() else cube_map for cube_map, ends in pairs
+            FadedMap(cube_map, ends[None]) if ends.any() else cube_map for cube_map, ends in pairs
         ]
 
     def __call__(self, unit: Array) -> tuple[Array, Array]:

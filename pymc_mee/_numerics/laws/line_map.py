@@ -20,6 +20,7 @@ _SOFTNESS = 4.0  # the second stretch starts to act at this τ
 _SCAN = np.arange(0.0, 20.5, 1 / 16)  # past its end the stretches overflow
 _CELLS = 1024  # of the table that spreads uniform points as the law
 WHOLE_POWER = 1e-4  # how near a whole number a measured power must be for its end to be smooth
+_ON_FACE = 2.0**-50
 _STEEP = 50.0  # a density that vanishes faster than this power never reaches its end
 
 
@@ -150,6 +151,9 @@ class LineMap(CubeMap):
     def __call__(self, unit: Array) -> tuple[Array, Array]:
         y, log_slope = self._stretch(unit[:, 0])
         x, log_density = self._unlink(y)
+        # A face is the end itself, where φ may be singular. The stretch rounds anything nearer.
+        for end in np.flatnonzero(np.isfinite(self._ends) & ~self._logged):
+            x[np.abs(unit[:, 0] - end) < _ON_FACE] = self._ends[end]
         return x[:, None], log_density + log_slope
 
     def from_uniform(self, uniform: Array) -> Array:

@@ -141,7 +141,6 @@ def test_redundant_balances_are_solved_if_they_agree():
     [
         (lambda t, xp: 1 / (t - 0.777), 0.777),
         (lambda t, xp: xp.exp(10 * t) + 1e-3 / (t - 0.777), 0.777),
-        (lambda t, xp: xp.log(t), 0.0),
         (lambda t, xp: xp.abs(t - 0.3) ** -0.25, 0.3),
     ],
 )
