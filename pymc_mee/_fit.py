@@ -153,8 +153,6 @@ def _as_released(
     time_limit: float,
 ) -> Description:
     """Class the variables as a fit of format version 1 did, if that brings the very fit back."""
-    if set(saved.scale_names) == set(description.scales):
-        return description
     try:
         released = read_model(model, saved.scale_names)
         start = saved.start(released)

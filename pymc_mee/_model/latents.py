@@ -9,8 +9,8 @@ import pytensor.tensor as pt
 from pymc.distributions.multivariate import ZeroSumNormalRV
 from pymc.distributions.timeseries import RandomWalkRV
 from pytensor.compile.ops import view_op
-from pytensor.graph.basic import Variable, equal_computations
-from pytensor.scalar import Add, Neg, Sub
+from pytensor.graph.basic import Variable
+from pytensor.scalar import Neg
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
@@ -20,6 +20,7 @@ from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, rebuild, sources
 from pymc_mee._model.snapshot import Snapshot
 from pymc_mee._model.support import Givens
+from pymc_mee._model.uniform_bounds import center_and_radius
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
 
@@ -136,10 +137,11 @@ class Separation:
                 self.spreads[sigma] = rv
                 return self._record(name, rv, shape)
         if isinstance(node.op, pm.Uniform):
-            center, radius = _center_and_radius(*parameters)
-            if radius is not None and (center is None or self._may_hold_scale(radius)):
-                value = self._scaled(name, pm.Uniform.dist(-1.0, 1.0, shape=shape), shape, radius)
-                return value if center is None else center + value
+            lower, upper = parameters
+            center, radius, own_terms = center_and_radius(lower, upper, self.stand_ins)
+            if self._may_hold_scale(own_terms) or _are_opposite(lower, upper):
+                unit = pm.Uniform.dist(-1.0, 1.0, shape=shape)
+                return center + self._scaled(name, unit, shape, radius)
         if isinstance(node.op, pm.Uniform | pm.Beta | pm.Triangular):
             unit = self._record(name, pm.Uniform.dist(0.0, 1.0, shape=shape), shape)
             return pm.icdf(rv, unit, warn_rvs=False)
@@ -161,8 +163,8 @@ class Separation:
         self.stand_ins[rv] = np.ones(shape, rv.dtype)
         return rv
 
-    def _may_hold_scale(self, tensor: Variable) -> bool:
-        names = {self.latents[rv].owner for rv in sources([tensor], self.latents) & {*self.latents}}
+    def _may_hold_scale(self, tensors: list[Variable]) -> bool:
+        names = {self.latents[rv].owner for rv in sources(tensors, self.latents) & {*self.latents}}
         return bool(names if self._scale_names is None else names.intersection(self._scale_names))
 
     def _varies(self, *tensors: Variable) -> bool:
@@ -174,24 +176,10 @@ class Separation:
         return tuple(map(int, evaluate([rv.shape], self.stand_ins)[0]))
 
 
-def _center_and_radius(lower: Variable, upper: Variable) -> tuple[Variable | None, Variable | None]:
-    """Return the m and the s, if any, of bounds written as (−s, s) or (m − s, m + s)."""
-    below = _underlying(lower).owner
-    if below and is_elementwise(below, Neg) and below.inputs[0] is _underlying(upper):
-        return None, upper if lower.broadcastable == upper.broadcastable else None
-    below, above = (_unpadded(bound).owner for bound in (lower, upper))
-    if below and above and is_elementwise(below, Sub) and is_elementwise(above, Add):
-        orders = (above.inputs, above.inputs[::-1]) if len(above.inputs) == 2 else ()
-        if any(equal_computations(below.inputs, terms) for terms in orders):
-            return below.inputs[0], below.inputs[1]
-    return None, None
-
-
-def _unpadded(variable: Variable) -> Variable:
-    """Look through the leading axes that broadcasting adds."""
-    node = variable.owner
-    is_padded = node and isinstance(node.op, DimShuffle) and node.op.is_left_expand_dims
-    return _unpadded(node.inputs[0]) if is_padded else variable
+def _are_opposite(lower: Variable, upper: Variable) -> bool:
+    """Whether bounds are written (−s, s). Saved fits have those scaled even if s is no scale."""
+    node = _underlying(lower).owner
+    return bool(node) and is_elementwise(node, Neg) and node.inputs[0] is _underlying(upper)
 
 
 def _has_parameters(rv: Variable) -> bool:

@@ -40,7 +40,7 @@ def read_maps(
     elif isinstance(op, pm.DirichletMultinomial):
         length, block_map = shape[-1], partial(_dirichlet_multinomial, rv, shape)
     elif rv.dtype.startswith("float"):
-        length, block_map = size, lambda _: _transformed(rv, shape)
+        length, block_map = size, lambda _: _transformed(rv)
     else:
         raise CubeMapError("it is discrete with dependent entries. Write it from independent ones.")
 
@@ -94,7 +94,7 @@ def _student_log_density(z: Array) -> Array:
     return np.log(2 / (np.pi * np.sqrt(3))) - 2 * np.log1p(z * z / 3)
 
 
-def _transformed(rv: Variable, shape: Shape) -> CubeMap:
+def _transformed(rv: Variable) -> CubeMap:
     """Map any continuous vector in the unconstrained space of its default transform.
 
     Each axis follows a reference law with wide tails, and the density makes up the difference.

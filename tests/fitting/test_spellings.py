@@ -77,6 +77,10 @@ def test_spread_that_is_no_power_of_its_variable(effects):
         lambda m, s: pm.Uniform("z", m - s, m + s, shape=8),
         lambda m, s: pm.Uniform("z", m - 2 * s / 2, 2 * s / 2 + m, shape=8),
         lambda m, s: m + pm.Uniform("z", -s, s, shape=8),
+        lambda m, s: m + pm.Uniform("z", -0.3 * (s / 0.3), 3 * (0.1 * (s / 0.3)), shape=8),
+        lambda m, s: pm.Uniform("z", -s + m, m - s + 2 * s, shape=8),
+        lambda m, s: pm.Uniform("z", m - pt.sqrt(s**2), pt.sqrt(s**2) + m, shape=8),
+        lambda m, s: pm.Uniform("z", (x := pm.Data("x", np.ones(8))) * m - s, s + x * m),
         lambda m, s: m + pm.Uniform("z", (-s)[None, None], s[None, None], shape=(8, 1))[:, 0],
     ],
 )
@@ -90,6 +94,17 @@ def test_a_uniform_about_a_level_is_a_stretch(effects):
 
     expected = answers(lambda m, s: m + s * pm.Uniform("z", -1, 1, shape=8))
     assert_allclose(answers(effects), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_bounds_that_mirror_each_other_only_on_these_data_keep_their_centre():
+    with pm.Model():
+        s, above = pm.Uniform("s", 1, 2), pm.Data("above", 1.0)
+        z = pm.Uniform("z", -s, above * s, shape=8)
+        pm.Deterministic("top", z.max())
+        pm.Normal("y", z[GROUP], 0.4, observed=Y)
+        fit = mee.fit()
+    draws = fit.predict({"above": 0.0}, random_seed=1)["predictions"]["top"]
+    assert draws.max() <= 0
 
 
 def test_spelling_does_not_change_the_scales_of_a_curve():

@@ -64,11 +64,17 @@ def test_version_1_keeps_its_own_scales():
     assert mee.fit(model(y=Y + 0.01), start=saved).scales["tau"] > 0.5
 
 
-def test_version_1_keeps_its_own_choice_of_scales():
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda h: pt.exp(h / 2) * pm.Normal("z", shape=2),
+        lambda h: pm.Uniform("z", -3 - h, 3 + h, shape=2),
+    ],
+)
+def test_version_1_keeps_its_own_choice_of_scales(effect):
     def by_hand(y=Y):
         with pm.Model() as model:
-            effect = pt.exp(pm.Uniform("h", -1, 1) / 2) * pm.Normal("z", shape=2)
-            pm.Normal("y", effect[GROUP], 0.3, observed=y)
+            pm.Normal("y", effect(pm.Uniform("h", -1, 1))[GROUP], 0.3, observed=y)
         return model
 
     old = mee.fit(by_hand(), scales=[])
