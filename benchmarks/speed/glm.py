@@ -18,7 +18,7 @@ def logit(X, eta, rng):
     y = (eta + rng.logistic(size=len(eta)) > 0).astype(int)
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=X @ pm.Normal("beta", 0, 100, shape=X.shape[1]), observed=y)
-    return model, y, sm.Logit, LogisticRegression(C=100**2, **NEWTON)
+    return model, y, sm.Logit, LogisticRegression(alpha=100**-2, **NEWTON)
 
 
 def poisson(X, eta, rng):

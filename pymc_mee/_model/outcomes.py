@@ -22,6 +22,7 @@ from pymc_mee._distributions.parameters import check_parameters, flatten
 from pymc_mee._graphs.traversal import is_elementwise, random_sources, replaced, sources
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.laws.expansion import Expansion
+from pymc_mee._numerics.laws.outcomes import Censored
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
@@ -118,7 +119,7 @@ def outcome_law(
             "missing with NaN, or choose a likelihood whose range holds it."
         )
     law = Expansion(outcome)
-    if not (finite := np.isfinite(law.loss.value[:: outcome.width][rows])).all():
+    if isinstance(outcome, Censored) and not (finite := np.isfinite(law.loss.value[rows])).all():
         raise ModelError(
             f"{place(int(finite.argmin()))} is censored at the end of its likelihood's range, and "
             "so says nothing. Mark it as missing with NaN."

@@ -97,6 +97,12 @@ def _descend(
     """Descend under fixed noise: to the end if it `is_final`, and otherwise most of the way."""
     previous, stalls, balanced = np.inf, 0, _balanced(point)
     enough = 0.0 if is_final else _HELD * min(point.imbalance.max(), 1)
+    if (
+        not is_final
+        and point.imbalance.max() < balanced
+        and not point.dual.balances.noiseless.any()
+    ):
+        return Descent(Status.CONVERGED, point, point.position, 1)  # the step that led here
     spread = np.zeros(1)  # at the last stall
     for iteration in range(1, most_steps + 1):
         tick()

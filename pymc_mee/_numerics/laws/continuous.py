@@ -37,8 +37,10 @@ class Normal(Family):
 
     @quietly
     def tilt(self, eta: Array) -> Tilted:
-        mean = eta * -self._variance
-        return Tilted(-0.5 * eta * mean, mean, np.full(mean.shape, self._variance))
+        mean, variance = eta * -self._variance, self._variance
+        if variance.shape != mean.shape:
+            variance = np.full(mean.shape, variance)
+        return Tilted(-0.5 * eta * mean, mean, variance)
 
     @quietly
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:

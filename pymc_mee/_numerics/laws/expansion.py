@@ -7,6 +7,7 @@ no more than that, and moves m as it goes. So do the errors, with m at the solut
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,28 +32,55 @@ _MOST_HALVINGS = 60
 class Expansion(Normal):
     """ℓ* about `point`, as noise on the balance E[φ] + ξ = 0. `tilt` is the present λ, if any.
 
-    Its `scale` is from the expected information: the unit in which curves are near in KL.
+    Its `scale` is from the expected information: the unit in which curves are near in KL. All is
+    computed on first use, since a large fit spends half of its time here.
     """
 
-    @quietly
     def __init__(self, outcome: Outcome, point: Array | None = None, tilt: Any = 0.0) -> None:
-        self.outcome, self.point = outcome, outcome.start() if point is None else point
-        value, slope, curvature = outcome.loss(self.point)
-        unit = outcome.unit(self.point)
-        floor = np.abs(slope)  # in place from here on, as a fit spends a third of its time here
-        np.maximum(floor, np.abs(tilt), out=floor)
+        self.outcome, self._tilt = outcome, tilt
+        if point is not None:
+            self.point = point
+
+    @property
+    def size(self) -> int:
+        return len(self.outcome.y) * self.outcome.width
+
+    @cached_property
+    @quietly
+    def point(self) -> Array:
+        return self.outcome.start()
+
+    @cached_property
+    @quietly
+    def loss(self) -> Loss:
+        value, slope, curvature = self.outcome.loss(self.point)
+        unit = self.outcome.unit(self.point)
+        floor = np.maximum(np.abs(slope), np.abs(self._tilt))
         floor /= _LONGEST_RESIDUAL * unit
         np.maximum(floor, _FLATTEST / unit**2, out=floor)
-        self.loss = Loss(value, slope, np.maximum(curvature, floor, out=floor))
-        center = slope / floor
+        return Loss(value, slope, np.maximum(curvature, floor, out=curvature))
+
+    @cached_property
+    @quietly
+    def _moments(self) -> tuple[Array, Array]:
+        center, variance = self.loss.slope / self.loss.curvature, 1 / self.loss.curvature
         center -= self.point
-        variance = 1 / floor
         if not np.isfinite(center.sum()):  # as on missing rows
             center, variance = np.where(np.isfinite(center), [center, variance], [[0.0], [1.0]])
-        self.sd = np.sqrt(variance)
-        super().__init__(center, self.sd)
-        if (information := outcome.information(self.point)) is not None:
-            self.scale = np.where((information > 0) & (value < np.inf), information**-0.5, self.sd)
+        return center, variance
+
+    center = cached_property(lambda self: self._moments[0])
+    _variance = cached_property(lambda self: self._moments[1])
+    lower = cached_property(lambda self: np.broadcast_to(-np.inf, self.size))
+    upper = cached_property(lambda self: np.broadcast_to(np.inf, self.size))
+    sd = cached_property(lambda self: np.sqrt(self._variance))
+    scale = cached_property(lambda self: self._expected_sd())
+
+    @quietly
+    def _expected_sd(self) -> Array:
+        if (information := self.outcome.information(self.point)) is None:
+            return self.sd
+        return np.where((information > 0) & (self.loss.value < np.inf), information**-0.5, self.sd)
 
     def take(self, index: Array) -> Law:
         index = np.asarray(index, dtype=np.intp)

@@ -15,11 +15,13 @@ from pymc_mee._numerics.dual.terms import LinearTerm
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
 from pymc_mee._numerics.integration.methods import method_for, new_integrator, resumed_within
+from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError, OutgrownError
 from pymc_mee._numerics.solver.block_result import BlockResult, block_result, convergence_error
 from pymc_mee._numerics.solver.blocks import Block
 from pymc_mee._numerics.solver.ensemble import Ensemble
+from pymc_mee._numerics.solver.head_start import head_start
 from pymc_mee._numerics.solver.state import Saved
 from pymc_mee._utils.errors import ConvergenceError
 from pymc_mee._utils.matrices import best_storage
@@ -72,8 +74,7 @@ class BlockSolver:
         adaptation = None
         try:
             integrators = [self._integrator(index, resources) for index in block.factors]
-            adaptation = self._set_up(block, integrators, monitor)
-            adaptation.start_from(self._guess(block, integrators))
+            adaptation = self._set_up(block, integrators, monitor, self._guess(block, integrators))
             while True:  # `Tails` refuses to widen a cube more than a few times
                 try:
                     return self._run_or_settle(block, adaptation)
@@ -84,8 +85,7 @@ class BlockSolver:
                             block.factors, integrators, outgrown.wider, strict=True
                         )
                     ]
-                adaptation = self._set_up(block, integrators, monitor)
-                adaptation.start_from(None)
+                adaptation = self._set_up(block, integrators, monitor, None)
         except OverBudgetError as limit:
             parameters = self._parameters(block)
             raise convergence_error(self.problem, adaptation, parameters, limit) from None
@@ -140,25 +140,31 @@ class BlockSolver:
             multipliers=None if self.fixed is None else self.fixed[integrand.rows],
         )
 
-    def _set_up(self, block: Block, integrators: list[Integrator], monitor: Monitor) -> Adaptation:
+    def _set_up(
+        self, block: Block, integrators: list[Integrator], monitor: Monitor, guess: Move | None
+    ) -> Adaptation:
         problem, linear = self.problem, self.problem.curve.linear
         rows = _selector(block.rows, len(problem.observed))
-        balances = Balances(
-            problem.observed[rows],
-            problem.curve.baseline[rows],
-            problem.noise.take(block.rows),
-            problem.weights[rows],
-        )
-        term = None
+        baseline, weights = problem.curve.baseline[rows], problem.weights[rows]
+        noise, term, point = problem.noise.take(block.rows), None, None
         if len(block.columns):
             design = linear.design if isinstance(rows, slice) else linear.design[rows]
             if len(block.columns) < linear.law.size:
                 design = design[:, block.columns]
             term = LinearTerm(best_storage(design), linear.law.take(block.columns))
+            if guess is None and not integrators and isinstance(noise, Expansion):
+                point = head_start(noise.outcome, baseline, weights, term, monitor.tick)
+        observed = problem.observed[rows]
+        balances = point.dual.balances if point else Balances(observed, baseline, noise, weights)
         default = max((integrator.default_tolerance for integrator in integrators), default=1e-6)
-        return Adaptation(
+        adaptation = Adaptation(
             balances, block.rows, term, integrators, self.tolerance or default, monitor
         )
+        if point:
+            adaptation.point = point
+        else:
+            adaptation.start_from(guess)
+        return adaptation
 
     def _guess(self, block: Block, integrators: list[Integrator]) -> Move | None:
         if self.saved is None or self.fixed is not None or not len(block.rows):
