@@ -65,6 +65,20 @@ class BlackBox:
         return self.function(x)
 
 
+def on_distinct(function: Callable[[Array], Array], x: Array) -> Array:
+    """Apply a function only once to points that are equal, as many on a grid are.
+
+    On a grid in three parameters, exp(−a t) takes few values, and so does cos(b t + c).
+    """
+    keys = x[len(x) // 2]
+    if np.count_nonzero(keys == keys[len(keys) // 2 :][:1]) > 2:
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        distinct = x.take(first, axis=1)
+        if 2 * len(first) < len(keys) and (distinct.take(inverse, axis=1) == x).all():
+            return function(distinct).take(inverse, axis=1)
+    return function(x)
+
+
 def links(kernel: Any, place: int, n_inputs: int, n_results: int) -> Matrix:
     """Return which results of a step read which rows of its argument at `place`."""
     if isinstance(kernel, Multiply):

@@ -1,12 +1,21 @@
 """The part of a tape that some outputs need, as a flat list of NumPy calls."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
-from pymc_mee._graphs.tracing.kernels import BlackBox, Merge, Multiply, Take, links, push
+from pymc_mee._graphs.tracing.kernels import (
+    BlackBox,
+    Merge,
+    Multiply,
+    Take,
+    links,
+    on_distinct,
+    push,
+)
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
 from pymc_mee._graphs.tracing.tape import Dot, Map, Tape, holds_ids
 from pymc_mee._utils.indexing import as_slice
@@ -19,6 +28,10 @@ _BLACK_BOX_POINTS = 16_384
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
 _SUMS, _MOVES = (np.add, np.subtract, np.negative), (Take, Merge, Multiply)
 _ENTIRE = (*_SUMS, np.multiply, np.square, np.exp, np.sin, np.cos, np.tanh, special.expit)
+_COSTLY = (np.exp, np.expm1, np.log, np.sin, np.cos, np.tanh, special.expit, special.erf)
+# A costly step repays a search for points that repeat if it is wide and cubature lays a grid.
+_WIDE, _GRID_DIMENSIONS = 32, (2, 3, 4)
+_GRID_POINTS = 1500  # two cells in three dimensions; a chunk must span a cell for points to repeat
 _FIRST = np.zeros(1, int)
 
 
@@ -39,6 +52,14 @@ class Program:
         self.size = len(outputs)
         self._steps, self._registers, self._result, self.width = builder.allocate(result)
         self._sizes = [builder.sizes[target] for _, _, target, _ in builder.steps]
+        gridded = len(held) in _GRID_DIMENSIONS
+        self._calls: list[Any] = [
+            partial(on_distinct, kernel)
+            if gridded and size >= _WIDE and kernel in _COSTLY
+            else kernel
+            for (kernel, *_), size in zip(self._steps, self._sizes, strict=True)
+        ]
+        self._seeks_repeats = any(getattr(k, "func", None) is on_distinct for k in self._calls)
         self._typical_width = max(1, sum(self._sizes) // max(1, len(self._sizes)))
         self._has_matrix = any(type(step[0]) is Multiply for step in self._steps)
         self.is_entire = all(k in _ENTIRE or isinstance(k, _MOVES) for k, *_ in self._steps)
@@ -51,13 +72,15 @@ class Program:
             length = 32 if self._has_matrix else 1
         if self.has_black_box:  # a solver of ODEs makes thousands of NumPy calls on each chunk
             length = max(length, _BLACK_BOX_POINTS)
+        elif self._seeks_repeats:
+            length = max(length, _GRID_POINTS)
         length = max(1, min(length, MAX_NUMBERS // (self.width * (1 + directions))))
         return runs(count, length)
 
     def __call__(self, held: Array, moving: Array | None = None) -> Array:
         registers = self._registers.copy()
         registers[0], registers[1] = held, moving
-        for kernel, sources, target, _ in self._steps:
+        for kernel, (_, sources, target, _) in zip(self._calls, self._steps, strict=True):
             if len(sources) == 1:
                 registers[target] = kernel(registers[sources[0]])
             elif len(sources) == 2:
@@ -130,9 +153,9 @@ class Program:
         registers[:2] = held, moving
         tangents: list[Any] = [None] * len(registers)
         tangents[1] = seeds[:, :, None]
-        for kernel, sources, target, moves in self._steps:
+        for call, (kernel, sources, target, moves) in zip(self._calls, self._steps, strict=True):
             arguments = [registers[source] for source in sources]
-            result, tangent = kernel(*arguments), None
+            result, tangent = call(*arguments), None
             if alter is not None:
                 result = alter(kernel, result)
             if moves:

@@ -1,25 +1,19 @@
 """The cells of a cubature, with their integrals at one tilt."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mee._numerics.dual.factorizations import row_chunks
-from pymc_mee._numerics.integration.nodes import Nodes
-from pymc_mee._numerics.integration.rules import Grid
 from pymc_mee._utils.typing import Array
 
-_LEAST_LEFT = 0.1  # the share of the error left unhalved in one pass, before all is measured again
+_LEAST_LEFT = 0.25  # the share of the error left unhalved in one pass, before all is measured again
 
 
 class Cells(NamedTuple):
-    """Cells at one tilt. Their nodes stay in the pages in which they were evaluated."""
+    """Cells at one tilt, in the order of their nodes."""
 
     lower: Array
     width: Array
-    page: Array
-    slot: Array
     shift: Array  # the log scale of `fitted` and `checked`
     fitted: Array
     checked: Array
@@ -94,21 +88,3 @@ def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:
         lower = np.concatenate([lower, upper_halves])
         width, axes = np.concatenate([width, width[cut]]), np.concatenate([axes, axes[cut]])
     return lower, width
-
-
-def pieces_of(cells: Cells, pages: list[Nodes], grid: Grid) -> Iterator[Nodes]:
-    """Yield the nodes on a grid, of cells that are in the order of their pages."""
-    size = len(grid.points)
-    for page in np.unique(cells.page):
-        nodes, slots = pages[page], cells.slot[cells.page == page]
-        for some in row_chunks(len(slots), size * nodes.features[0].size):
-            first, last = slots[some][[0, -1]]
-            if last - first + 1 == len(slots[some]):  # a run of neighbours needs no copy
-                yield nodes[first * size : (last + 1) * size]
-            else:
-                yield nodes[(slots[some, None] * size + np.arange(size)).ravel()]
-
-
-def gather(cells: Cells, pages: list[Nodes], grid: Grid) -> Nodes:
-    """Join the `pieces_of` some cells."""
-    return Nodes.collect(pieces_of(cells, pages, grid), len(grid.points) * len(cells.page))

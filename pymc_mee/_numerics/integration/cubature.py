@@ -9,19 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_mee._numerics.integration.cells import (
-    Cells,
-    gather,
-    halved,
-    is_partition,
-    pieces_of,
-    worst_cells,
-)
+from pymc_mee._numerics.dual.factorizations import row_chunks
+from pymc_mee._numerics.integration.cells import Cells, halved, is_partition, worst_cells
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
-from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.integration.nodes import Nodes, NodeStore
 from pymc_mee._numerics.integration.rejection import Rejection, Sampler
-from pymc_mee._numerics.integration.rules import Grid, Rule, rule_for
+from pymc_mee._numerics.integration.rules import Rule, rule_for
 from pymc_mee._utils.monitor import OverBudgetError
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
@@ -36,7 +30,7 @@ _COVERAGE = 2.5  # root sums of squares of the cells' errors, added to their sig
 _ERROR_IN_SDS = 4  # the error, in sds, that goes with an error of 1 in widths of the prior
 _UNDERCUT = 0.7  # the share of a goal to aim at, so that a small move of λ does not undo it
 _MISSED_SHARE = 0.25  # of the goal, that unseen mass in one cell may cost
-_ROUGH_AXIS = 0.5  # an axis with this share of a cell's greatest roughness is halved too
+_ROUGH_AXIS = 0.3  # an axis with this share of a cell's greatest roughness is halved too
 # In log density, for a probe against its cell
 _ABOVE_NODES = 0.7  # twice the highest node is a surprise, whatever the interpolant says
 _ROUGHNESSES = 10  # the interpolant is good to this many of its last coefficients
@@ -65,7 +59,8 @@ class Cubature(Integrator):
             lower = np.indices(tuple(counts)).reshape(len(counts), -1).T / counts
             layout = {"lower": lower, "width": np.broadcast_to(1 / counts, lower.shape)}
         self._lower, self._width = layout["lower"], layout["width"]
-        self.nodes, self._check = self._page(self._lower, self._width)
+        stores = [NodeStore(len(self._lower) * len(grid.points)) for grid in self._rule.grids]
+        self.nodes, self._check = self._add_cells(self._lower, self._width, stores)
         self._kept_probes = self.nodes[:0]
         self._measured: tuple[Array, Cells] | None = None
 
@@ -105,19 +100,18 @@ class Cubature(Integrator):
     def notice(self, points: Nodes) -> None:
         self._kept_probes = Nodes.join([self._kept_probes, points])[-_MOST_KEPT_PROBES:]
 
-    def _page(self, lower: Array, width: Array) -> tuple[Nodes, Nodes]:
-        log_volume = np.log(width).sum(axis=1)
+    def _add_cells(self, lower: Array, width: Array, stores: list[NodeStore]) -> list[Nodes]:
+        """Add the nodes of some cells to a store for each rule, and return views of them."""
+        log_volume, added = np.log(width).sum(axis=1, keepdims=True), []
+        for grid, store in zip(self._rule.grids, stores, strict=True):
+            cube, first = lower[:, None] + width[:, None] * grid.points, store.count
+            for piece in self.evaluated(cube.reshape(-1, lower.shape[1])):
+                store.add(piece)
+            added.append(store.nodes[first:])
+            added[-1].log_weight[:] += (log_volume + grid.log_weights).ravel()
+        return added
 
-        def on(grid: Grid) -> Nodes:
-            cube = lower[:, None] + width[:, None] * grid.points
-            nodes = self.evaluate(cube.reshape(-1, lower.shape[1]))
-            return nodes.weighted((log_volume[:, None] + grid.log_weights).ravel())
-
-        return on(self._rule.fit), on(self._rule.check)
-
-    def _measure(
-        self, lower: Array, width: Array, page: tuple[Nodes, Nodes], number: int, focus: Focus
-    ) -> Cells:
+    def _measure(self, lower: Array, width: Array, page: list[Nodes], focus: Focus) -> Cells:
         eta, count = focus.on(self.basis).eta, len(lower)
         shifts, integrals, log_weights = zip(*(self.sums(n, eta, count) for n in page), strict=True)
         shift = np.maximum(*shifts)
@@ -128,13 +122,12 @@ class Cubature(Integrator):
         )
         log_volume = np.log(width).sum(axis=1, keepdims=True)
         log_density = log_weights[0] - log_volume - self._rule.fit.log_weights
-        slots = np.full(count, number), np.arange(count)
-        return Cells(lower, width, *slots, shift, fitted, checked, log_density)
+        return Cells(lower, width, shift, fitted, checked, log_density)
 
     def _cells(self, focus: Focus) -> Cells:
         if self._measured is None or self._measured[0] is not focus.eta:
-            page = self.nodes, self._check
-            self._measured = focus.eta, self._measure(self._lower, self._width, page, 0, focus)
+            page = [self.nodes, self._check]
+            self._measured = focus.eta, self._measure(self._lower, self._width, page, focus)
         return self._measured[1]
 
     def _errors(self, cells: Cells) -> ErrorTerms:
@@ -143,7 +136,8 @@ class Cubature(Integrator):
 
     def _refine(self, focus: Focus, goal: float) -> bool:
         """Halve the worst cells until the error meets `goal`; say whether any was halved."""
-        rule, cells, pages = self._rule, self._cells(focus), [(self.nodes, self._check)]
+        rule, cells = self._rule, self._cells(focus)
+        stores: list[NodeStore] = []
         per_cell = len(rule.fit.points) + len(rule.check.points)
         while rule.axes.size:
             focus = focus.on(self.basis)
@@ -151,13 +145,12 @@ class Cubature(Integrator):
             scores = np.linalg.norm(errors.whitened(focus), axis=1)
             missed = self._missed_by_cell(cells, focus) > _MISSED_SHARE * goal
             error = errors.total(focus)
-            overshot = len(pages) > 1 and cells.totals()[0] > focus.log_mgf + _OVERSHOT
+            overshot = bool(stores) and cells.totals()[0] > focus.log_mgf + _OVERSHOT
             if overshot or (error <= goal and not missed.any()):
                 break
             worst = worst_cells(scores, goal / error)
             chosen = np.concatenate([np.flatnonzero(missed), worst[~missed[worst]]])
-            axes = self._axes_to_halve(cells.take(np.sort(chosen)), pages, focus)
-            axes = axes[np.argsort(np.argsort(chosen))]
+            axes = self._axes_to_halve(cells, chosen, focus)
             axes[missed[chosen]] = self.integrand.continuous
             axes &= cells.width[chosen] > _NARROWEST
             if not axes.any():
@@ -166,42 +159,55 @@ class Cubature(Integrator):
                 )
             room = self.capacity // per_cell - len(cells.lower)
             fitting = np.cumsum(2 ** axes.sum(axis=1) - 1) <= room
-            if not fitting.any() and len(pages) > 1:
+            if not fitting.any() and stores:
                 break  # let λ profit from the new cells before giving up
             if not fitting.any():
                 self.require_room(np.inf)
-            chosen = chosen[fitting]
-            lower, width = halved(cells.lower[chosen], cells.width[chosen], axes[fitting])
-            pages.append(self._page(lower, width))
-            others = np.delete(np.arange(len(cells.lower)), chosen)
-            newer = self._measure(lower, width, pages[-1], len(pages) - 1, focus)
-            cells = cells.take(others).plus(newer)
-        if len(pages) == 1:
-            return False
-        fit, check = map(list, zip(*pages, strict=True))
-        pages.clear()  # so that the check pages are freed before the others are copied
-        self._check = gather(cells, check, rule.check)
-        check.clear()
-        self.nodes = gather(cells, fit, rule.fit)
-        self._lower, self._width, self._measured = cells.lower, cells.width, None
-        return True
+            stores = stores or self._own_stores()
+            cells = self._halve(cells, chosen[fitting], axes[fitting], stores, focus)
+        return bool(stores)
 
-    def _axes_to_halve(self, cells: Cells, pages: list[tuple[Nodes, Nodes]], focus: Focus) -> Array:
+    def _own_stores(self) -> list[NodeStore]:
+        """Copy the nodes, which others may hold, to stores that can be changed in place."""
+        stores = [NodeStore(0, self.capacity) for _ in self._rule.grids]
+        stores[1].add(self._check)
+        self._check = stores[1].nodes  # frees the old ones first
+        stores[0].add(self.nodes)
+        return stores
+
+    def _halve(
+        self, cells: Cells, chosen: Array, axes: Array, stores: list[NodeStore], focus: Focus
+    ) -> Cells:
+        """Replace the chosen cells by their halves, and return all the cells."""
+        lower, width = halved(cells.lower[chosen], cells.width[chosen], axes)
+        newer = self._measure(lower, width, self._add_cells(lower, width, stores), focus)
+        order = np.arange(len(cells.lower) + len(lower) - len(chosen))
+        order[chosen] = len(order) + np.arange(len(chosen))
+        for grid, store in zip(self._rule.grids, stores, strict=True):
+            store.replace_runs(chosen, len(grid.points))
+        cells = cells.plus(newer).take(order)
+        self.nodes, self._check = (store.nodes for store in stores)
+        self._lower, self._width, self._measured = cells.lower, cells.width, None
+        return cells
+
+    def _axes_to_halve(self, cells: Cells, chosen: Array, focus: Focus) -> Array:
         """Flag the axes along which the density, or φ times it, is least resolved."""
         mixing = np.random.default_rng(0).standard_normal((2, len(focus.whitener))) @ focus.whitener
-        pieces = []
-        for nodes in pieces_of(cells, [fit for fit, _ in pages], self._rule.fit):
+        pieces, size = [], len(self._rule.fit.points)
+        for some in row_chunks(len(chosen), size * self.nodes.features[0].size):
+            nodes = self.nodes[(chosen[some, None] * size + np.arange(size)).ravel()]
             curve = nodes.curve_at(nodes.given(focus.eta).affine.mean)
             pieces.append((nodes.values, curve @ mixing.T[: nodes.rank]))
         values, sketch = map(np.concatenate, zip(*pieces, strict=True))
         sketch -= mixing @ focus.mean
         values = np.arcsinh((values - self._centre) / self.integrand.cube_map.scale)
         integrands = np.column_stack([np.ones(len(values)), sketch, values.sum(axis=1)])
-        density = np.exp(cells.log_density - cells.log_density.max(axis=1, keepdims=True))
-        roughness = self._rule.roughness(
+        log_density = cells.log_density[chosen]
+        density = np.exp(log_density - log_density.max(axis=1, keepdims=True))
+        roughness = self._rule.marginal_roughness(
             integrands.reshape(*density.shape, -1) * density[..., None]
         )
-        axes = np.zeros(cells.lower.shape, bool)
+        axes = np.zeros((len(chosen), cells.lower.shape[1]), bool)
         axes[:, self._rule.axes] = ~(roughness < _ROUGH_AXIS * roughness.max(axis=1, keepdims=True))
         return axes
 

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -136,8 +136,12 @@ class Integrator(ABC):
 
     def evaluate(self, cube: Array) -> Nodes:
         """Return φ on points, growing the basis to hold it and refusing any pole in sight."""
-        patches = self.integrand.patches(cube, self.resources.executor)
-        return Nodes.collect((self._read(patch, len(cube)) for patch in patches), len(cube))
+        return Nodes.collect(self.evaluated(cube), len(cube))
+
+    def evaluated(self, cube: Array) -> Iterator[Nodes]:
+        """Yield the same in pieces."""
+        for patch in self.integrand.patches(cube, self.resources.executor):
+            yield self._read(patch, len(cube))
 
     def _read(self, patch: Patch, of_total: int) -> Nodes:
         self.resources.tick()

@@ -19,6 +19,8 @@ from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array
 
 _FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
+# The room of a store, over its nodes. Only a large array's room is free until it is written to.
+_SMALL_ROOM, _LARGE_ROOM, _LARGE_VALUES = 2, 16, 2**19
 
 
 class Conditional(NamedTuple):
@@ -45,8 +47,7 @@ class Nodes:
         return len(self.cube)
 
     def __getitem__(self, index: Array | slice) -> "Nodes":
-        cube, unit, values = self.cube[index], self.unit[index], self.values[index]
-        log_weight, features = self.log_weight[index], self.features[index]
+        cube, unit, values, log_weight, features = (array[index] for array in self.arrays)
         return type(self)(cube, unit, values, log_weight, features, self.law, self.packing)
 
     @staticmethod
@@ -56,19 +57,16 @@ class Nodes:
     @staticmethod
     def collect(pieces: Iterable["Nodes"], count: int) -> "Nodes":
         """Concatenate `count` nodes as they come, with zeros for coordinates added later."""
-        features: Array = np.zeros((count, 0, 0))
-        light, first = [], 0
+        store = NodeStore(count)
         for piece in pieces:
             if len(piece) == count:
                 return piece
-            if piece.rank > features.shape[2]:
-                wider = np.zeros((count, *piece.features.shape[1:]))
-                wider[:first, : features.shape[1], : features.shape[2]] = features[:first]
-                features = wider
-            features[first : (first := first + len(piece)), :, : piece.rank] = piece.features
-            light.append((piece.cube, piece.unit, piece.values, piece.log_weight))
-        cube, unit, values, log_weight = map(np.concatenate, zip(*light, strict=True))
-        return type(piece)(cube, unit, values, log_weight, features, piece.law, piece.packing)
+            store.add(piece)
+        return store.nodes
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array, Array, Array]:
+        return self.cube, self.unit, self.values, self.log_weight, self.features
 
     @property
     def rank(self) -> int:
@@ -199,6 +197,52 @@ class ProportionalNodes(Nodes):
 
     def in_full(self) -> Array:
         return np.hstack([self.law.center * self.features, self.features])
+
+
+class NodeStore:
+    """Nodes in arrays with room for at least `least`, which grow up to `most` in few copies."""
+
+    def __init__(self, least: int, most: int = 0) -> None:
+        self.count, self._least, self._most = 0, least, most
+        self._all: Nodes | None = None
+
+    @property
+    def nodes(self) -> Nodes:
+        """A view of the nodes held."""
+        assert self._all is not None
+        return self._all[: self.count]
+
+    def add(self, piece: Nodes) -> None:
+        """Append nodes. Those of a lower rank get zeros for the coordinates that they lack."""
+        held, end = self._all, self.count + len(piece)
+        if held is None or end > len(held) or piece.rank > held.rank:
+            large = end * piece.features[:1].size > _LARGE_VALUES
+            room = min(end * (_LARGE_ROOM if large else _SMALL_ROOM), self._most)
+            room = max(room, end, self._least)
+            cube, unit, values, log_weight = (
+                np.empty((room, *array.shape[1:])) for array in piece.arrays[:-1]
+            )
+            rank = max(piece.rank, 0 if held is None else held.rank)
+            features = np.zeros((room, piece.features.shape[1], rank))
+            self._all = type(piece)(
+                cube, unit, values, log_weight, features, piece.law, piece.packing
+            )
+            if held is not None:
+                self.put(slice(self.count), held[: self.count])
+        self.put(slice(self.count, end), piece)
+        self.count = end
+
+    def put(self, index: Array | slice, piece: Nodes) -> None:
+        assert self._all is not None
+        for array, part in zip(self._all.arrays, piece.arrays, strict=True):
+            array[(index, ..., slice(part.shape[2])) if part.ndim == 3 else index] = part
+
+    def replace_runs(self, runs: Array, length: int) -> None:
+        """Move the last runs of `length` nodes into the place of some earlier ones."""
+        last = self.nodes[self.count - len(runs) * length :]
+        for number, run in enumerate(runs.tolist()):
+            self.put(slice(run * length, (run + 1) * length), last[number * length :][:length])
+        self.count -= len(last)
 
 
 def _sums_by_run(weight: Array, vectors: Array, groups: int) -> Array:

@@ -4,7 +4,7 @@ Both have the same degree and err in opposite directions on smooth integrands. L
 the faces and corners, where λ could otherwise hide mass; no Gauss node coincides with one.
 """
 
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class Rule:
         self.abscissae = (lobatto + 1) / 2
         self.fit = self._grid(lobatto, 1 / top(lobatto) ** 2, len(continuous))
         self.check = self._grid(*legendre.leggauss(order - 1), len(continuous))
+        self.grids = self.fit, self.check
         self._coefficients = np.linalg.inv(legendre.legvander(lobatto, order - 1))
         self._upsampling = self._lagrange(np.linspace(0, 1, 3 * order))
 
@@ -49,11 +50,11 @@ class Rule:
         return legendre.legvander(2 * positions - 1, len(self.abscissae) - 1) @ self._coefficients
 
     def _along_each_axis(self, operator: Array, values: Array) -> list[Array]:
-        """Apply a matrix along each axis of values ``(cells, nodes, ...)``; flatten by cell."""
+        """Apply a matrix along each axis of values ``(cells, nodes)``; flatten by cell."""
         order, count = len(self.abscissae), len(values)
         return [
             (operator @ values.reshape(count * order**axis, order, -1)).reshape(count, -1)
-            if axis < len(self.axes) - 1 or values.ndim > 2
+            if axis < len(self.axes) - 1
             else (values.reshape(-1, order) @ operator.T).reshape(count, -1)
             for axis in range(len(self.axes))
         ]
@@ -62,6 +63,22 @@ class Rule:
         """Return the largest of the top two Legendre coefficients, by cell and axis."""
         tails = self._along_each_axis(self._coefficients[-2:], values)
         return np.column_stack([np.abs(tail).max(axis=1) for tail in tails])
+
+    def marginal_roughness(self, values: Array) -> Array:
+        """Return the like of `roughness` for values ``(cells, nodes, k)`` summed over other axes.
+
+        That is what the rule's error depends on: ripples that the other axes integrate away, as on
+        a slanting ridge, cost nothing.
+        """
+        return np.linalg.norm(self._marginal_tails @ values[:, None], axis=(2, 3))
+
+    @cached_property
+    def _marginal_tails(self) -> Array:
+        """The weights ``(axes, 2, nodes)`` that give a marginal's top two coefficients."""
+        index = np.indices(self.shape).reshape(len(self.axes), -1)
+        weights = np.exp(self.fit.log_weights)
+        on_line = np.bincount(index[0], weights)
+        return (self._coefficients[-2:] / on_line)[:, index].swapaxes(0, 1) * weights
 
     def peak(self, values: Array) -> Array:
         """Return each cell's largest interpolated value on the lines through its nodes."""
