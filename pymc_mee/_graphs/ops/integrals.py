@@ -24,8 +24,9 @@ from pytensor.tensor import TensorVariable
 from pymc_mee._graphs.ops.arguments import valid_bounds
 from pymc_mee._graphs.ops.curve_graph import CurveGraph, distinct, partial_derivatives
 from pymc_mee._graphs.ops.host import HostOp
-from pymc_mee._graphs.ops.jumps import steps_in, unless_jumping
+from pymc_mee._graphs.ops.jumps import unless_jumping
 from pymc_mee._graphs.ops.numerical import FrozenArrays, stacked_ensemble
+from pymc_mee._graphs.steps import steps_in
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._utils.typing import Array
 

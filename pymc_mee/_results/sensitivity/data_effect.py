@@ -15,7 +15,7 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._graphs.ops.jumps import jumps_between, step_of
+from pymc_mee._graphs.steps import jumps_between, step_of
 from pymc_mee._graphs.tracing import Trace
 from pymc_mee._graphs.tracing.checks import probes_behind
 from pymc_mee._graphs.traversal import sources

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 from pymc_mee._fitting.record import Estimation
 from pymc_mee._fitting.scale_errors import scale_errors
@@ -104,6 +103,8 @@ class ScaleUncertainty:
         self, spreads: Callable[[Array], Array], entries: Array
     ) -> Callable[[Array], Array]:
         """Return `spreads` over their value at the estimate, as a product over `entries`."""
+        from scipy.interpolate import CubicSpline  # slow to import, and most fits never need it
+
         splines = {}
         for entry in np.flatnonzero(entries).tolist():
             steps = np.linspace(-_REACH, _REACH, _KNOTS) * self.sd[entry]
