@@ -1,12 +1,15 @@
 """Fits on threads, processes and a Dask cluster give the serial answers."""
 
+import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 import xarray as xr
+from pytensor.graph.op import Op
 
 import pymc_mee as mee
 from pymc_mee._utils.parallel import map_on
@@ -62,6 +65,26 @@ def test_a_fit_is_the_serial_one(executor, subjects):
     model, watched = decays(subjects), Watched(executor)
     assert_same(fitted(model, watched), fitted(model))
     assert watched.tasks >= 3
+
+
+def test_tasks_follow_the_kind_of_curve_and_not_its_speed():
+    def tasks(curve):
+        with pm.Model() as model, ThreadPoolExecutor(2) as pool:
+            mee.Balance("y", curve(pm.Uniform("b", 0.1, 3)), noise=0.1, observed=np.exp(-X))
+            fitted(model, watched := Watched(pool))
+        return watched.tasks
+
+    class Simulator(Op):
+        itypes, otypes = (pt.dscalar,), (pt.dvector,)
+
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def perform(self, node, inputs, outputs):
+            time.sleep(self.seconds)
+            outputs[0][0] = np.exp(-inputs[0] * X)
+
+    assert tasks(Simulator(0)) == tasks(Simulator(1e-3)) > tasks(lambda b: pt.exp(-b * X))
 
 
 def test_a_conflict_in_a_block_is_the_serial_one(executor):

@@ -4,9 +4,8 @@ import copy
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from itertools import batched
-from timeit import timeit
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -17,12 +16,16 @@ from pymc_mee._numerics.laws.base import CubeMap
 from pymc_mee._numerics.laws.cube_maps import FadedMap
 from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.monitor import Monitor
 from pymc_mee._utils.parallel import map_on
 from pymc_mee._utils.typing import Array, Label
 from pymc_mee._utils.weights import largest
 
 _CHUNK_VALUES = 2**19
-_TASK_SECONDS, _MOST_TASKS, _ALWAYS_SHARED = 0.02, 64, 256
+# The points that outweigh a task's few milliseconds: of a curve that is called once for each, and
+# at most of any other. Tasks are dealt by these counts, since the clock would change the rounding.
+_CALLS_A_TASK, _POINTS_A_TASK = 32, 2048
+_ALWAYS_SHARED, _MOST_TASKS = 256, 64  # points that make two tasks anyway; tasks of one batch
 _INSET = 2.0**-46  # nodes stop this short of a face, where φ may be 0/0 or take a step
 _NUDGE = 1e-8  # takes a point off a 0/0
 _NO_MASS = -20.0  # a log density, 7 sds out in a Normal, below which φ may underflow or overflow
@@ -37,6 +40,11 @@ _BESIDE, _POINTED = 1e-9, 0.2  # at a pole, log |φ| falls by more than this wit
 _GAPS, _POWER = (1e-4, 1e-8, 1e-12), 3.0
 _DWARFED = 20.0  # a top this far below the highest, in log |φ|, may be rounding
 _FLAT = 1e-6  # a median variation below this share of the upper quartile counts as none
+_BEND = 2e-3  # of each axis: enough to miss a 0/0, too little to cost a rule its order
+_PILOT, _SMALL_PILOT, _COSTLY = 256, 64, 4096  # points; the latter where each yields so many values
+_CROSSINGS, _HALVINGS = 12, 44  # changes of sign that are examined, each located to 1e-13
+CLIMBS = 6  # from the best points, in case the very best lies on a lesser peak
+_LEVEL, _FIRST_STEP, _MOST_STEPS = 1e-2, 0.02, 60  # of a climb on log |φ|, enough to near a pole
 
 
 class Patch(NamedTuple):
@@ -112,8 +120,8 @@ class Integrand:
         tasks = 0 if executor is None else self._tasks_for(len(cube))
         if not tasks:
             return map(self._patch, chunks)
-        # The clock only deals out the points, which are joined into the same patches again. No
-        # piece is a single point, as BLAS rounds a product with a vector in another way.
+        # The pieces are joined into the same patches again. None is a single point, as BLAS rounds
+        # a product with a vector in another way.
         each = max(min(-(-tasks // len(chunks)), len(chunks[-1]) // 2), 1)
         pieces = (piece for chunk in chunks for piece in np.array_split(chunk, each))
         done = batched(map_on(self._patch, pieces, executor), each)
@@ -121,16 +129,15 @@ class Integrand:
 
     def _tasks_for(self, count: int) -> int:
         """Return how many tasks some points are worth, or 0 if they are quicker done here."""
-        per_call, per_point = self._seconds
-        tasks = min(int(count * per_point / max(_TASK_SECONDS, 2 * per_call)), _MOST_TASKS)
+        tasks = min(count // self._points_a_task, _MOST_TASKS)
         return max(tasks, 2) if tasks > 1 or count >= _ALWAYS_SHARED else 0
 
     @cached_property
-    def _seconds(self) -> tuple[float, float]:
-        """The time that one evaluation takes in itself, and for each further point."""
-        points = prior_points(self.cube_map, 33)
-        one, all_ = (timeit(partial(self.on_cube, x), number=1) for x in (points[:1], points))
-        return one, max(all_ - one, 0) / 32
+    def _points_a_task(self) -> int:
+        with Monitor() as probe:
+            self.on_cube(prior_points(self.cube_map, 1))
+        by_size = min(max(_CHUNK_VALUES // self.cost, 1), _POINTS_A_TASK)
+        return min(by_size, _CALLS_A_TASK) if probe.calls else by_size
 
     def on_cube(self, unit: Array) -> tuple[Array, Array, Array]:
         """Return parameters, log prior density and φ at points of the cube map, unchecked."""
@@ -145,7 +152,7 @@ class Integrand:
 
     def _bent(self, cube: Array) -> tuple[Array, Array]:
         """Return the cube map's points, and the log of the map's Jacobian."""
-        bend = 2e-3 * self._odd * self.continuous
+        bend = _BEND * self._odd * self.continuous
         inside = np.clip(cube, _INSET * self._odd, 1 - _INSET * self._odd)
         stretch = np.log(reduce(np.multiply, (1 + bend - 2 * bend * inside).T))
         bent = inside + bend * inside * (1 - inside)
@@ -170,7 +177,9 @@ class Integrand:
 
     def pilot(self, count: int | None = None) -> Array:
         """Return a few points of the cube, spread as the prior."""
-        unit = prior_points(self.cube_map, count or (256 if self.cost < 4096 else 64))
+        unit = prior_points(
+            self.cube_map, count or (_PILOT if self.cost < _COSTLY else _SMALL_PILOT)
+        )
         lower, upper = self.bounds.T
         return (unit - lower) / (upper - lower)
 
@@ -198,7 +207,9 @@ class Integrand:
 
     def extent(self) -> Array:
         """Return `Term.extent` over most of the prior, whatever φ does in a corner."""
-        curves = np.concatenate([patch.curves for patch in self.patches(self.pilot()[:64])])
+        curves = np.concatenate(
+            [patch.curves for patch in self.patches(self.pilot()[:_SMALL_PILOT])]
+        )
         scale = self.factor.law.scale
         scale = scale[:, None] if self.packing is None else self.packing.spread(scale)
         swing = np.einsum("nmr,mr->nr", np.abs(curves[:, 1:]), scale)
@@ -222,9 +233,9 @@ class Integrand:
         pairs = np.flatnonzero(sides[1:] != sides[:-1])
         if not pairs.size:
             return
-        pairs = pairs[:: 1 + len(pairs) // 12]
+        pairs = pairs[:: 1 + len(pairs) // _CROSSINGS]
         near, span = points[pairs], points[pairs + 1] - points[pairs]
-        for halvings in range(1, 45):
+        for halvings in range(1, _HALVINGS + 1):
             ahead = near + span / 2**halvings
             near = np.where((side(ahead) == sides[pairs])[:, None], ahead, near)
 
@@ -249,9 +260,9 @@ class Integrand:
             sizes = [self.sizes(patch.curves, unit) for patch in self.patches(cube)]
             return np.log(np.concatenate(sizes) + 1e-300)
 
-        starts = starts[largest(log_size(starts), 6)]
-        step = 0.02 * self.continuous
-        tops, heights = climb(log_size, starts, flat=1e-2, step=step, most_steps=60)
+        starts = starts[largest(log_size(starts), CLIMBS)]
+        step = _FIRST_STEP * self.continuous
+        tops, heights = climb(log_size, starts, flat=_LEVEL, step=step, most_steps=_MOST_STEPS)
         # A bounded φ is level around its top, at least on one side.
         offsets = _BESIDE * self._odd * self.continuous * np.array([[1], [-1]])
         around = 1 - np.abs(1 - np.abs(tops[:, None] + offsets))
