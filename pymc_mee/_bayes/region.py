@@ -25,14 +25,16 @@ from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.matrices import chunks, dense
 from pymc_mee._utils.typing import Array
 
-type Bounds = dict[Variable, tuple[Any, Any, Any]]  # a mean, and the ends of the noise about it
+type MovingBounds = dict[
+    Variable, tuple[Any, Any, Any]
+]  # a mean, and the ends of the noise about it
 
 _CHUNK = 2**18  # numbers evaluated at a time
 
 
-def moving_bounds(model: pm.Model) -> Bounds:
+def moving_bounds(model: pm.Model) -> MovingBounds:
     """Return the bounds of each observed variable whose support moves with the parameters."""
-    bounds: Bounds = {}
+    bounds: MovingBounds = {}
     for rv in model.observed_RVs:
         mu, noise = (
             balance_parts(rv) if isinstance(rv.owner.op, BalanceRV) else (0.0, positional(rv))

@@ -123,7 +123,7 @@ def _mixture_maps(rv: Variable, shape: Shape) -> Callable[[int], CubeMap]:
         for share, part in zip(shares[entry], parts, strict=True):
             weights += list(share * part.weights) if isinstance(part, MixtureMap) else [share]
             leaves += part.components if isinstance(part, MixtureMap) else [part]
-        bulks = [leaf(leaf.from_uniform(np.array([[0.005], [0.995]])))[0] for leaf in leaves]
+        bulks = [leaf.bulk() for leaf in leaves]
         return MixtureMap(np.array(weights), leaves, np.array([np.ptp(bulks) or 1.0]))
 
     return cube_map

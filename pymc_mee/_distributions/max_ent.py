@@ -20,7 +20,7 @@ from pytensor.tensor.random.utils import normalize_size_param
 
 from pymc_mee._distributions.max_ent_noise import MaxEntNoise
 from pymc_mee._graphs.ops.arguments import BOUNDS_RULE, require, valid_bounds
-from pymc_mee._graphs.ops.density import AffineDensity, Density, Family, read_density
+from pymc_mee._graphs.ops.density import AffineDensity, Density, Rebuild, read_density
 from pymc_mee._utils.errors import ModelError
 
 
@@ -31,7 +31,7 @@ class MaxEntRV(SymbolicRandomVariable):
     _ndim_supp = 1
     _print_name = ("MaxEnt", "\\operatorname{MaxEnt}")
 
-    def __init__(self, *args: Any, family: Family, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, family: Rebuild, **kwargs: Any) -> None:
         self.family = family
         super().__init__(*args, **kwargs)
 

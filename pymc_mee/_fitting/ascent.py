@@ -1,4 +1,8 @@
-"""Newton's method for the peak of a smooth function of a few variables, by finite differences."""
+"""Newton's method for the peak of a smooth function of a few variables, by finite differences.
+
+Each step is |H|⁻¹g, with H's eigenvalues made positive and the length capped along each of its
+axes, then halved or doubled. With many variables, BFGS updates stand in for the cross derivatives.
+"""
 
 import logging
 from collections.abc import Callable
@@ -20,6 +24,7 @@ _LONG = 0.3  # a step from which the function may be far from its quadratic mode
 _MOST_HALVINGS, _MOST_DOUBLINGS = 20, 8
 _MOST_ROUNDS = 300
 _MOST_PAIRED = 8  # entries, past which the cross derivatives are left to BFGS updates
+_SHRINKINGS = 8.0 ** np.arange(4)  # of the difference, until the function is finite on all sides
 
 
 def differences(
@@ -28,7 +33,7 @@ def differences(
     """Return the gradient and minus the Hessian, in units, from points within the bounds."""
     size = len(point)
     pairs = np.array(list(combinations(range(size), 2)) if paired else [], int).reshape(-1, 2).T
-    for shrink in 8.0 ** np.arange(4):
+    for shrink in _SHRINKINGS:
         step = np.minimum(_DIFFERENCE / shrink, (upper - lower) / unit / 2)
         middle = np.clip(point, lower + step * unit, upper - step * unit)
         shifts = np.diag(step * unit)

@@ -18,6 +18,9 @@ _STEP = 1e-4  # of a central difference, as a share of the distance over which t
 _NEAR_FACE = 100  # that distance is at most this many times the one to a bound
 _SMALLEST_SIZE = 1e-8  # that a parameter counts as having, in units of w
 _EPS = np.finfo(float).eps
+_OFF_CENTRE = (
+    0.1  # in units of w: slopes often vanish at the very centre, as that of a product does
+)
 
 
 class Straight:
@@ -140,6 +143,7 @@ class CurveAxes:
         parts: list[Straight | FactorAxes] = [linear, *factors]
         self.lower = np.concatenate([part.lower for part in parts])
         self.upper = np.concatenate([part.upper for part in parts])
+        self.off_centre = np.clip(_OFF_CENTRE, self.lower, self.upper)
         ends = accumulate(len(part.lower) for part in parts)
         self.head, *self.spans = (slice(*pair) for pair in pairwise([0, *ends]))
         self.parameters = np.concatenate(

@@ -1,4 +1,8 @@
-"""Fixing the scales at the mode of evidence times prior, as a density of their log spreads."""
+"""Fixing the scales at the mode of evidence times prior, as a density of their log spreads.
+
+This is empirical Bayes, or type-II MAP: ŝ = argmax p(y | s) p(s) |ds / d log spread|. A nonlinear
+curve is linearised again after each climb, until the scales settle.
+"""
 
 import logging
 from dataclasses import replace
@@ -22,7 +26,8 @@ _logger = logging.getLogger("pymc_mee")
 _SEARCH_NOISE = 0.03  # of the data's variation: the sd at which the data choose between curves
 _SETTLED = 1e-3  # a change in every log spread at which linearising again adds nothing
 _PLAIN_ROUNDS, _MOST_ROUNDS = 8, 24  # of linearising; after the first, steps are halved in turn
-_MOST_WIDENINGS = 12  # of all spreads, by ever more, to bring the data within reach of bounded laws
+# Steps in all log spreads, ever longer, to bring the data within reach of bounded laws
+_WIDENINGS = (0, *(0.1 * 1.6 ** np.arange(12)))
 _RETREAT = (0, 0.01, 0.1, 0.5, 1)  # shares of the way back from a bound where a prior vanishes
 _NOISELESS = 1e-13  # an sd below this share of the largest observation is rounding
 _NOTHING = 1e-60  # and one below this is, where all observations are zero
@@ -35,7 +40,7 @@ _VAGUE = 1.01  # a prior is vague if its log density falls at most this fast wit
 @serial_blas()
 def maximize_evidence(description: Description, solver: Solver) -> tuple[Scales, Array | None]:
     """Return the values of the scale variables, and where a nonlinear curve was linearised."""
-    search = _Search(with_normal_for_automatic(description), solver)
+    search = _ScaleSearch(with_normal_for_automatic(description), solver)
     point = search.run()
     search.check_noise_is_needed(point)
     best = search.space.scales(point)
@@ -54,7 +59,7 @@ def with_normal_for_automatic(description: Description) -> Description:
     return replace(description, scales=scales, observations=observations)
 
 
-class _Search:
+class _ScaleSearch:
     """Climbs the evidence under Normal laws first, since that is cheap and defined everywhere."""
 
     def __init__(self, description: Description, solver: Solver) -> None:
@@ -173,7 +178,7 @@ class _Search:
     def _within_reach(self, point: Array) -> Array | None:
         """Widen the spreads until the laws themselves can meet the data, if they ever can."""
         rescaling, space = self.rescaling, self.space
-        for step in [0, *(0.1 * 1.6 ** np.arange(_MOST_WIDENINGS))]:
+        for step in _WIDENINGS:
             for side in (1, -1):
                 trial = np.clip(point + side * step * rescaling.unit, space.lower, space.upper)
                 if np.isfinite(self.evidence(trial)):

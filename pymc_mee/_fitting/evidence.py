@@ -157,8 +157,7 @@ class Evidence:
         if self.is_linear:
             tangent = linear_tangent(curve)
         else:
-            coordinates = self._coordinates
-            tangent = coordinates.tangent(curve, np.clip(0.1, coordinates.lower, coordinates.upper))
+            tangent = self._coordinates.tangent(curve, self._coordinates.off_centre)
         spread = np.sqrt((tangent.design * tangent.design) @ tangent.scale**2)
         return np.where(spread > 0, _LENT * spread, np.inf)
 

@@ -31,16 +31,20 @@ _LONGEST_FALL = 8  # of the width in one trial: solves are slow far from their s
 _INSET = 0.1  # of the bracket, which every trial must cut by at least this share
 _RETREATS = 3  # to a wider trial, where a solve ran out of budget and so showed nothing
 _FEWEST_SPARE, _SPARE_SHARE = 1.5, 0.2  # residual degrees of freedom that can show the noise
+_STILL = (
+    5 * _TOLERANCE
+)  # a change of every width in one cycle that the brackets' own errors explain
+_TIGHT = _TOLERANCE / 4  # a width this near its residual is a fixed point, however wide the bracket
 
 
 def choose_half_widths(
     description: Description, scales: Scales, weight: float, solver: Solver
 ) -> Scales:
     """Add the half-width of each automatic Balance to the values of the scale variables."""
-    search = _Search(description, scales, weight, solver)
+    search = _WidthSearch(description, scales, weight, solver)
     for _ in range(_CYCLES if len(description.automatic) > 1 else 1):
         changes = [search.settle(name) for name in description.automatic]
-        if max(changes) < 5 * _TOLERANCE:
+        if max(changes) < _STILL:
             break
     return search.scales
 
@@ -59,7 +63,7 @@ def unknown_noise_error(name: str, reason: str) -> ModelError:
     )
 
 
-class _Search:
+class _WidthSearch:
     """Bracketing for one half-width at a time. All solves share a curve, and so its nodes."""
 
     def __init__(
@@ -89,7 +93,7 @@ class _Search:
         # Plain iteration can cycle, so it only proposes points inside a shrinking bracket.
         narrow, excess = 0.0, np.inf
         slack = wide - residual
-        while wide - narrow > _TOLERANCE * wide and slack > _TOLERANCE * wide / 4:
+        while wide - narrow > _TOLERANCE * wide and slack > _TIGHT * wide:
             if wide < _NOISELESS * initial:
                 raise unknown_noise_error(name, "they show none")
             if narrow == 0:

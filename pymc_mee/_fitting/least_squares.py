@@ -23,6 +23,10 @@ _MOST_STEPS = 200
 _FIRST_DAMPING, _HOPELESS_DAMPING = 1e-3, 1e8
 _MOST_PINNINGS = 3  # solves for one step, each of which holds what the last took past a bound
 _THOROUGH = 4  # times the usual number of starts
+# Marquardt's rule: the damping follows the share of its foreseen gain that a step has made.
+_GOOD_GAIN, _POOR_GAIN, _EASING, _STIFFENING = 0.75, 0.25, 0.1, 3
+_AFTER_FAILURE = 4  # the factor on the damping, raised to the number of failures in a row
+_UNBINDING = 100  # divides a damping that is all that holds the step back
 
 # From φ on each row to its cost, and the residual and weight of the square that touches that cost.
 type Loss = Callable[[Array], tuple[Array, Array, Array]]
@@ -62,7 +66,7 @@ class LeastSquares:
     def search(self, held: Array) -> Array:
         """Return the best minimum found. Candidates leave the entries `held` of θ as they are."""
         moving = ~held[self.axes.parameters]
-        return self.explore(np.clip(0.1, self.axes.lower, self.axes.upper) * moving, moving)
+        return self.explore(self.axes.off_centre * moving, moving)
 
     @np.errstate(all="ignore")
     def explore(self, point: Array, moving: Array, enough: float = np.inf) -> Array:
@@ -157,7 +161,7 @@ class LeastSquares:
             if abs(gain := here.gain(trial)) <= tolerance * here.cost:
                 if failures or here.gain(self._step(here, 0, free)) <= tolerance * here.cost:
                     return
-                damping /= 100  # which is all that holds the step back
+                damping /= _UNBINDING
                 continue
             there = yield trial
             if there.cost < np.inf and here.cost - there.cost < gain / 2:
@@ -168,12 +172,14 @@ class LeastSquares:
                 there = min(there, second, key=lambda place: place.cost)
             if (share := (here.cost - there.cost) / abs(gain)) > 0:
                 here, failures = there, 0
-                damping *= 0.1 if share > 0.75 else 1 if share > 0.25 else 3
+                damping *= (
+                    _EASING if share > _GOOD_GAIN else 1 if share > _POOR_GAIN else _STIFFENING
+                )
             else:
                 # Where the curve has no slope, the penalty may have drawn the step over a jump.
                 free = free & (abs(here.design).sum(axis=0) > 0)
                 failures += 1
-                damping *= 4**failures
+                damping *= _AFTER_FAILURE**failures
 
     def _step(self, here: _Place, damping: float, free: Array) -> Array:
         """Return the damped minimum of the linear model, over the `free` coordinates."""

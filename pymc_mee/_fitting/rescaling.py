@@ -28,6 +28,9 @@ _STEP = 1e-3  # in the log spread, of the difference that gives its slope
 _FAR = 8.0  # in the log spread: where a power law is put to the test
 _ROUNDING = 1e-12  # a relative change in an sd that is none, as when only a correlation moves
 _PROBE = 0.25  # in units: a step that shows what an entry changes
+_LEAST_FAR = 0.7  # entries go unequal shares of that way, so that a ratio of two cannot hide
+_UNITS_IN_RANGE = 4  # at least, so that a step of one unit stays inside a bounded prior
+_RETREAT = 4  # divides a step that has left the spread undefined
 
 
 class Rescaling:
@@ -44,7 +47,8 @@ class Rescaling:
         if positive := [name for name in scales if self._vanishes_at_zero(name)]:
             self.space = space = ScaleSpace(description, positive)
 
-        self.unit = np.where(space.is_log, 1.0, np.minimum((space.upper - space.lower) / 4, 1))
+        largest_unit = (space.upper - space.lower) / _UNITS_IN_RANGE
+        self.unit = np.where(space.is_log, 1.0, np.minimum(largest_unit, 1))
         self._origin = origin = space.center
         self._steps = np.where(
             origin - space.lower > space.upper - origin, -_PROBE, _PROBE
@@ -58,7 +62,7 @@ class Rescaling:
         self._slopes: dict[tuple[int, float], float] = {}
         for entry in np.flatnonzero(~space.is_log).tolist():
             if slope := self.log_spread_slope(entry, self.start[entry]):
-                self.unit[entry] = min(1 / slope, (space.upper - space.lower)[entry] / 4)
+                self.unit[entry] = min(1 / slope, largest_unit[entry])
                 self._slopes.clear()
 
     def may_bend(self, entry: int) -> bool:
@@ -201,7 +205,7 @@ class Rescaling:
             return None
         # A floor under a spread shows only where it is small, and softplus where it is large.
         for side in (-1, 1) if self._columns else ():
-            shares = np.linspace(0.7, 1, len(powers))
+            shares = np.linspace(_LEAST_FAR, 1, len(powers))
             far = self._origin + side * _FAR * shares * self.unit
             far = np.clip(far, self.space.lower, self.space.upper)
             ratio = self._traced_ratio(far)
@@ -250,7 +254,7 @@ class Rescaling:
                 trial = self.space.moved(point, entry, -step)
             there = excess(trial)
             if not np.isfinite(there):
-                step /= 4
+                step /= _RETREAT
                 continue
             slope = (there - gap) / (trial[entry] - point[entry])
             if abs(there) < abs(gap):

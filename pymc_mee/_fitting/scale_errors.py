@@ -1,4 +1,7 @@
-"""The errors of the scales, by Laplace's approximation to evidence times prior."""
+"""The errors of the scales, by Laplace's approximation to evidence times prior.
+
+Their covariance is (−∇² log(evidence · prior))⁻¹ at the mode, and no wider than the priors allow.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -16,7 +19,8 @@ from pymc_mee._utils.typing import Array
 _WIDEST = 3.0  # the sd of a log spread where nothing bends the density: a factor of 20 either way
 _SMALLEST = 1e-3  # of an ample spread: where a scale that was saved as 0 is taken to lie
 _WIDE = 0.3  # the sd of a log spread below which the prior is as good as quadratic
-_REACH, _SHARES = 1.96, np.linspace(0.25, 1, 16)
+_REACH, _SHARES = 1.96, np.linspace(0.25, 1, 16)  # a 95% interval in sds, and the shares tried
+_NORMAL_BEND = 1.01 * _REACH**2  # over that interval, with room for the error of the differences
 _MOST_PAIRED = 40  # entries, past which their correlations would cost more than the fit
 
 
@@ -81,7 +85,7 @@ def _within_prior(evidence: Evidence, point: Array, sd: Array) -> Array:
         ends = np.clip([point - steps, point + steps], space.lower, space.upper)
         if np.array_equal(ends, [point - steps, point + steps]):
             bend = 2 * evidence.log_prior(point[None]) - sum(map(evidence.log_prior, ends))
-            found[entry] = _SHARES[bend <= 1.01 * _REACH**2].max(initial=_SHARES[0])
+            found[entry] = _SHARES[bend <= _NORMAL_BEND].max(initial=_SHARES[0])
     return found
 
 

@@ -1,4 +1,7 @@
-"""Starts for least squares: candidates for each factor, with the linear parameters profiled out."""
+"""Starts for least squares: candidates for each factor, with the linear parameters profiled out.
+
+This is variable projection: at each candidate, a ridge regression gives the best linear parameters.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +20,7 @@ BETTER = 0.99  # the share of the cost that makes another minimum worth having
 APART = 0.3  # in units of w: starts that are nearer share a basin
 FEW_FACTORS = 8  # up to here factors move one by one, and beyond it all at once
 _CANDIDATE_VALUES, _FEWEST_CANDIDATES = 2**23, 16  # floats for a few factors; points for each
-_MOST_STARTS = 12
+_MOST_STARTS, _FEWEST_STARTS = 12, 3  # for all factors together, and for each of many
 _SHORTLIST = 16  # candidates for each start: the rest are too poor, however far apart
 _MOST_PROFILED = 64  # columns of other terms that adapt to each candidate
 _GRID = 48  # values along one axis
@@ -87,7 +90,9 @@ class Screen:
                 gap[factor.rows] + part,
                 self._others(design, factor, span),
             )
-            wanted = min(2 + 2 * self.moving[own].sum(), _MOST_STARTS // min(len(each), 4))
+            wanted = min(
+                2 + 2 * self.moving[own].sum(), max(_MOST_STARTS // len(each), _FEWEST_STARTS)
+            )
             good = costs < share * costs[0]
             options.append(_best_apart(points[good], costs[good], axes.dimension, effort * wanted))
 

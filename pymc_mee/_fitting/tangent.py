@@ -19,6 +19,7 @@ from pymc_mee._utils.typing import Array, Label, Matrix
 _LARGEST_SCORE = 7.0  # past it, a normal score's probability rounds to 1
 _SMALL_RIDGE = 2**19  # operations, below which one QR is quicker than choosing a method
 _CANDIDATES = (64, 256, 1024, 4096)  # across the prior of one, two, three and more axes
+_SAME_SHIFT = 1e-9  # in sds, which allows for rounding and for nothing else
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def is_normal(law: Law) -> Array:
     """Return whether each entry is Normal, and independent of the others."""
     scale = np.where(law.scale > 0, law.scale, 1.0)
     # A tilt by half an sd takes a Normal's mean down by just that.
-    found = (law.scale > 0) & (np.abs(law.tilt(0.5 / scale).mean / scale + 0.5) < 1e-9)
+    found = (law.scale > 0) & (np.abs(law.tilt(0.5 / scale).mean / scale + 0.5) < _SAME_SHIFT)
     found[law.grouped] = False
     return found
 

@@ -15,6 +15,7 @@ from pymc_mee._distributions.closed_forms import Evaluate
 from pymc_mee._distributions.entry_maps import entry_maps, freeze, log_density_of
 from pymc_mee._graphs.tracing import evaluate, trace
 from pymc_mee._numerics.laws import CubeMap, ProductMap
+from pymc_mee._numerics.laws.base import BULK
 from pymc_mee._numerics.laws.blocks import compositions
 from pymc_mee._numerics.laws.cube_maps import ComposedMap, CubeMapError, affine_map
 from pymc_mee._numerics.laws.discrete_maps import DiscreteMap
@@ -128,7 +129,7 @@ def _transformed(rv: Variable) -> CubeMap:
             np.isnan(result[:, -1]), -np.inf, result[:, -1]
         ) - log_reference
 
-    scale = np.ptp(np.quantile(draws.reshape(_DRAWS, -1), [0.005, 0.995], axis=0), axis=0)
+    scale = np.ptp(np.quantile(draws.reshape(_DRAWS, -1), BULK, axis=0), axis=0)
     return ComposedMap(
         base, entries, np.where(scale > 0, scale, 1.0), np.minimum(axes, len(scale) - 1)
     )

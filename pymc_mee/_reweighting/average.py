@@ -19,7 +19,7 @@ import pandas as pd
 
 from pymc_mee._numerics.dual.dual import Balances, Dual
 from pymc_mee._numerics.dual.terms import sparse_root
-from pymc_mee._reweighting.bounded import BoundedTerm, Bounds
+from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds
 from pymc_mee._reweighting.predictions import Predictions, Rows
 from pymc_mee._reweighting.table import DrawTable
 from pymc_mee._reweighting.term import DrawTerm
@@ -40,7 +40,7 @@ class Solved:
     table: DrawTable
     balances: Balances
     multipliers: Array
-    bounds: Bounds | None
+    bounds: WeightBounds | None
     mean: Array  # as it was, from the table's origin
 
 

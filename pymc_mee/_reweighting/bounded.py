@@ -18,7 +18,7 @@ _MOST_SHIFTS = 100  # of ν; bisection alone would close any bracket in fewer
 _SUMMED = 1e-14  # the rounding of a sum of weights
 
 
-class Bounds(NamedTuple):
+class WeightBounds(NamedTuple):
     """Limits on each weight, as multiples of its prior weight."""
 
     low: float
@@ -34,7 +34,7 @@ class Clipped(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def clipped(exponent: Array, log_prior: Array, bounds: Bounds) -> Clipped:
+def clipped(exponent: Array, log_prior: Array, bounds: WeightBounds) -> Clipped:
     """Find ν. Each step is exact if it clips no other row, and is kept within a bracket."""
     prior, (low, high) = np.exp(log_prior), np.log(bounds)
     least, most = exponent[prior > 0].min(), exponent[prior > 0].max()
@@ -54,7 +54,7 @@ def clipped(exponent: Array, log_prior: Array, bounds: Bounds) -> Clipped:
 class BoundedTerm(DrawTerm):
     """The rows of a table, with bounds on their weights that hold 1 between them."""
 
-    def __init__(self, term: DrawTerm, bounds: Bounds) -> None:
+    def __init__(self, term: DrawTerm, bounds: WeightBounds) -> None:
         vars(self).update(vars(term))
         self.bounds = bounds
 

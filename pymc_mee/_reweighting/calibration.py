@@ -15,7 +15,7 @@ from pymc_mee._numerics.dual.newton import Descent, Status
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.solver.solution import BlockCurvature, DualCurvature
 from pymc_mee._numerics.solver.weight import Rung, Weight, choose_weight, first_rung
-from pymc_mee._reweighting.bounded import BoundedTerm, Bounds
+from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds
 from pymc_mee._reweighting.solve import descents, raise_conflict, unconverged_error
 from pymc_mee._reweighting.table import DrawTable
 from pymc_mee._reweighting.term import DrawTerm
@@ -75,7 +75,7 @@ class Calibrator:
     count: int
     label: Label  # of all columns
     tolerance: float
-    bounds: Bounds | None
+    bounds: WeightBounds | None
 
     @np.errstate(all="ignore")
     def __call__(self, term: DrawTerm, weight: Weight | str) -> tuple[Calibration, Weight]:
@@ -151,9 +151,9 @@ class Calibrator:
                 raise InfeasibleError("No weights within the bounds match the data.")
         raise unconverged_error(descent, term, self.used, self.count, self.label)
 
-    def _within(self, free: Calibration, weight: float, bounds: Bounds) -> Calibration | None:
+    def _within(self, free: Calibration, weight: float, bounds: WeightBounds) -> Calibration | None:
         """Return the weights within bounds, if there are any, given those without."""
-        own = Bounds(bounds.low * free.mass, bounds.high * free.mass)
+        own = WeightBounds(bounds.low * free.mass, bounds.high * free.mass)
         term, (least, most) = BoundedTerm(free.term, own), _ratios(free)
         if least >= bounds.low * (1 - _WITHIN) and most <= bounds.high * (1 + _WITHIN):
             dual = self._dual(term, weight)
@@ -171,10 +171,10 @@ class Calibrator:
         (low, high), (least, most) = self.bounds, _ratios(free)
         least, most, start = min(least, low), max(most, high), 0 if free.faces else low
 
-        def widened(share: float) -> Bounds:
+        def widened(share: float) -> WeightBounds:
             lower = start + share * (least - start)
             upper = high ** (1 - share) * most**share
-            return Bounds(
+            return WeightBounds(
                 lower if lower == low else float(f"{lower / _HEADROOM:.3g}"),
                 high if most == high else float(f"{upper * _HEADROOM:.3g}"),
             )

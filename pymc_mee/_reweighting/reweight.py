@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from pymc_mee._numerics.solver.weight import Weight, read_weight
 from pymc_mee._reweighting.average import Solved, weighted_means
-from pymc_mee._reweighting.bounded import BoundedTerm, Bounds, clipped
+from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds, clipped
 from pymc_mee._reweighting.calibration import Calibrator, on_faces
 from pymc_mee._reweighting.chunk import Chunk, even_moments
 from pymc_mee._reweighting.draws import Draws, with_draws
@@ -62,7 +62,7 @@ class Reweighting:
         source: Predictions,
         targets: Targets,
         weight: Weight | str,
-        bounds: Bounds | None,
+        bounds: WeightBounds | None,
         tol: float,
     ) -> None:
         self._rows, self._targets, self._bounds = source.rows, targets, bounds
@@ -189,7 +189,7 @@ class Reweighting:
             raise ModelError("The targets exclude too many of the new draws. Give more draws.")
         if self._bounds is None:
             return softmax(kept.log_prior + exponent)
-        return clipped(exponent, kept.log_prior, Bounds(low * mass, high * mass)).weights
+        return clipped(exponent, kept.log_prior, WeightBounds(low * mass, high * mass)).weights
 
     def resample(
         self,
@@ -312,13 +312,13 @@ def reweight(
     return Reweighting(source, targets, weight, limits, tol)
 
 
-def _read_bounds(bounds: Any) -> Bounds | None:
+def _read_bounds(bounds: Any) -> WeightBounds | None:
     if bounds is None:
         return None
     if isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2:
         low, high = (end if x is None else x for x, end in zip(bounds, (0, np.inf), strict=True))
         if isinstance(low, Real) and isinstance(high, Real) and 0 <= float(low) < float(high):
-            return Bounds(float(low), float(high))
+            return WeightBounds(float(low), float(high))
     raise ModelError(
         f"`bounds` must be (low, high) with 0 <= low < high, as in (0.3, 3), not {bounds!r}."
     )

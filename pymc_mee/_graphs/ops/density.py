@@ -27,14 +27,14 @@ from pymc_mee._graphs.ops.interval import TiltedInterval
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._utils.typing import Array
 
-type Family = Callable[..., "Density"]  # from `Tilt.parameters` to a density
+type Rebuild = Callable[..., "Density"]  # from `Tilt.parameters` to a density
 
 
 class Density(Tilt, ABC):
     """P*. The leading axes of λ and of the bounds are batch axes."""
 
     @property
-    def family(self) -> Family:
+    def family(self) -> Rebuild:
         """Rebuild this density from other parameters, without holding on to its own."""
         return partial(_rebuild, type(self), self.phi.graph)
 
@@ -127,7 +127,7 @@ class FittedDensity(IntegratedDensity):
     entries: Array  # its parameters' indices in the ensemble
 
     @property
-    def family(self) -> Family:
+    def family(self) -> Rebuild:
         return partial(_rebuild, type(self), self.phi.graph, known=(self.ensemble, self.entries))
 
     def log_normalizer(self) -> TensorVariable:

@@ -15,6 +15,7 @@ from pymc_mee._utils.typing import Array, Matrix
 _RELATIVE = 1e-13  # what a node may lose of its own length
 _SKETCHES = 3
 _WORTH_ADDING = 0.2  # of the allowed loss; well below 1, as the sketch is only an estimate
+_FEWEST_TRIED = 48  # uncovered curves in one QR, or as many as the rank, which may then double
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Basis:
             uncovered = np.flatnonzero(excess > 1)
             if not uncovered.size:
                 break
-            stride = 1 + len(uncovered) // max(48, basis.rank)
+            stride = 1 + len(uncovered) // max(_FEWEST_TRIED, basis.rank)
             chosen = np.append(uncovered[::stride], excess.argmax())
             missing = basis._outside(curves[chosen] / basis.unit) / allowed[chosen, None]
             directions, sizes, _ = linalg.qr(missing.T, mode="economic", pivoting=True)

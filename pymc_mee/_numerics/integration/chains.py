@@ -9,12 +9,17 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.mixture import GaussianMixture
 from pymc_mee._numerics.integration.proposal import Proposal
 from pymc_mee._utils.typing import Array
 
-_ACCEPTANCE = 0.3
+_ACCEPTANCE = 0.3  # that the stride is tuned to, near the optimum of a random walk
 _RUN = 4  # moves of one kind in a row, which share the density of their start
+_TUNING_STEPS = 30  # after which the moves stay fixed, as they must to keep the target
+_LEAST_TURNS, _EARNED_TURNS = 0.15, 0.55  # shares of the runs: for each kind, and by distance gone
+_JITTER = 0.4  # the sd of the log stride, since no one stride suits every part of the target
+_MEASURABLE = 0.01, 0.99  # correlations outside these show no rate of decay
+_BRACKET, _BISECTIONS = 60, 24  # on the log normaliser, which they find to 1e-5
 
 
 class Chains:
@@ -32,7 +37,7 @@ class Chains:
         rng: np.random.Generator,
         *,
         proposal: Proposal,
-        prior: Mixture,
+        prior: GaussianMixture,
         stride: float,
     ) -> None:
         self._log_target, self._rng = log_target, rng
@@ -53,15 +58,15 @@ class Chains:
         while left > correlation and steps < most_steps:
             more = max(3 * _RUN, steps // 3)
             steps += more
-            lagged = start.T @ _whitened(self.advance(more, tune=steps < 30)) / count
+            lagged = start.T @ _whitened(self.advance(more, tune=steps < _TUNING_STEPS)) / count
             left = np.linalg.eigvalsh(lagged + lagged.T)[-1] / 2 - chance / 2
-        return int(steps * np.log(0.5) / np.log(np.clip(left, 0.01, 0.99)))
+        return int(steps * np.log(0.5) / np.log(np.clip(left, *_MEASURABLE)))
 
     def advance(self, steps: int, tune: bool = False) -> Array:
         """Make about `steps` moves, mostly of the kinds that go furthest, and return the points."""
         for _ in range(-(-steps // _RUN)):
             merit = (self._reach + 1e-9) ** 2
-            kind = int(np.argmin(self._runs / (0.15 + 0.55 * merit / merit.sum())))
+            kind = int(np.argmin(self._runs / (_LEAST_TURNS + _EARNED_TURNS * merit / merit.sum())))
             before = self.points.copy()
             (self._step, self._jump, self._redraw)[kind](tune)
             self._runs[kind] += 1
@@ -87,7 +92,7 @@ class Chains:
         log_mixture += log_jacobian
         for _ in range(_RUN):
             picks = (np.cumsum(shares[:, :-1], axis=1) < rng.random((count, 1))).sum(axis=1)
-            stride = np.minimum(self.stride * np.exp(0.4 * rng.standard_normal((count, 1))), 1)
+            stride = np.minimum(self.stride * np.exp(_JITTER * rng.standard_normal((count, 1))), 1)
             centres = mixture.means[picks // 2]
             fresh = mixture.place(picks, rng.standard_normal(self.points.shape)) - centres
             moved = centres + np.sqrt(1 - stride**2) * (warped - centres) + stride * fresh
@@ -131,8 +136,8 @@ def bridge_weights(log_ratio: Array, from_mixture: int, log_total: float) -> Arr
     target's log normaliser, which each row solves for by itself (Meng and Wong's bridge).
     """
     counts = np.log([log_ratio.shape[1] - from_mixture, from_mixture])
-    lower, upper = np.full((2, len(log_ratio), 1), log_total) + np.reshape([-60, 60], (2, 1, 1))
-    for _ in range(24):
+    lower, upper = (np.full((len(log_ratio), 1), log_total + x) for x in (-_BRACKET, _BRACKET))
+    for _ in range(_BISECTIONS):
         middle = (lower + upper) / 2
         expected = special.expit(log_ratio - middle + counts[0] - counts[1]).sum(axis=1)
         high = expected[:, None] > log_ratio.shape[1] - from_mixture

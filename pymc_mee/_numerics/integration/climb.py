@@ -12,6 +12,8 @@ from pymc_mee._utils.typing import Array
 
 _LENGTHS = np.array([0.3, 1.0, 1.0, 1.0])  # multiples of the move along the axes
 _MOMENTA = np.array([0.0, 0.0, 1.0, 4.0])  # multiples of the recent path, which follows ridges
+_MOST_SHRINK, _MOST_GROWTH = 8, 2  # of the step in one round, as one short move may be chance
+_LEAST_STEP = 1e-15  # which no longer moves a point of the cube
 
 
 def climb(
@@ -63,8 +65,8 @@ def climb(
         points[active], heights[active] = tried[best], found[best]
         moved = tried[best] - here
         path[active] = 0.5 * path[active] + moved
-        steps[active] = np.clip(np.abs(moved), reach / 8, 2 * reach)
-        active = active[(np.abs(gains).max(axis=1) > flat) & (reach.max(axis=1) > 1e-15)]
+        steps[active] = np.clip(np.abs(moved), reach / _MOST_SHRINK, _MOST_GROWTH * reach)
+        active = active[(np.abs(gains).max(axis=1) > flat) & (reach.max(axis=1) > _LEAST_STEP)]
         if not active.size:
             break
     return points, heights

@@ -17,7 +17,7 @@ from scipy import special
 from pymc_mee._numerics.integration.chains import Chains, bridge_weights
 from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
-from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.mixture import GaussianMixture
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.peaks import EXTREME, log_normal, to_scores
 from pymc_mee._numerics.integration.proposal import Proposal, Warp
@@ -36,8 +36,12 @@ _SAMPLING_BIAS = 2e-3  # the mass that draws may misplace
 _NORMALIZED = 1e-4  # a mixture's weights may miss 1 by this, as its fit drops tiny components
 _NEEDED = {
     *("seed_and_size", "stride", "cube", "log_weight", *Warp._fields),
-    *(f"{part}_{field}" for part in ("fitted", "defensive") for field in Mixture._fields),
+    *(f"{part}_{field}" for part in ("fitted", "defensive") for field in GaussianMixture._fields),
 }
+_CHAINS = 4e4, 32, 256  # the values that one step of a replicate's chains may cost; fewest; most
+_THINNING = 4, 30  # the fewest and most steps between two points of a chain
+_FEWEST_DRAWING = 256  # chains, without which their correlation with the starts cannot be measured
+_MOST_WAITS, _WAIT = 25, 12  # for chains that have not yet left their node, and the steps of each
 
 
 class ImportanceSampler(Integrator):
@@ -47,9 +51,12 @@ class ImportanceSampler(Integrator):
         dimension = self.integrand.cube_map.dimension
         scores = to_scores(self.integrand.pilot(1024))
         sd = np.diag(scores.std(axis=0))
-        self._prior = Mixture(np.ones(1), scores.mean(axis=0, keepdims=True), sd[None])
+        self._prior = GaussianMixture(np.ones(1), scores.mean(axis=0, keepdims=True), sd[None])
         self._kept_probes = np.zeros((0, dimension))
-        self._fitted, self._defensive = self._prior, Mixture(*(field[:0] for field in self._prior))
+        self._fitted, self._defensive = (
+            self._prior,
+            GaussianMixture(*(field[:0] for field in self._prior)),
+        )
         self._warp = Warp.identity(dimension)
         self._size, self._stride = FIRST_SIZE, 0.0  # the chains' stride is 0 while there are none
         if layout is not None:
@@ -121,7 +128,7 @@ class ImportanceSampler(Integrator):
     def _proposal(self) -> Proposal:
         defended = min(_MOST_DEFENDED, _DEFENSIVE_SHARE * len(self._defensive.weights))
         parts = [(_PRIOR_SHARE, self._prior), (defended, self._defensive)]
-        fallback = Mixture.blend([part for part in parts if part[0]])
+        fallback = GaussianMixture.blend([part for part in parts if part[0]])
         return Proposal(self._warp, self._fitted, fallback, _PRIOR_SHARE + defended)
 
     def _sobol_scores(self, rng: np.random.Generator, size: int) -> Array:
@@ -178,7 +185,7 @@ class ImportanceSampler(Integrator):
             return self._independent(seed, size)
         rng, target = np.random.default_rng(seed), self._emphasis(focus)
         log_weight = target(self._sampled)
-        per_replicate = min(size // 4, self.affordable(4e4, 32, 256))
+        per_replicate = min(size // 4, self.affordable(*_CHAINS))
         picks = [
             replicate * self._size + resampled(normalized(own)[1], per_replicate, rng)
             for replicate, own in enumerate(log_weight.reshape(REPLICATES, -1))
@@ -187,7 +194,7 @@ class ImportanceSampler(Integrator):
         chains = self._chains(target, starts, rng)
         # While λ moves the chains only have to keep up; at the end they must forget their starts.
         memory = chains.forget(*(_KEEPING_UP if size == FIRST_SIZE else _FORGETTING))
-        apart = int(np.clip(memory / 3, 4, 4 if size == FIRST_SIZE else 30))
+        apart = _THINNING[0] if size == FIRST_SIZE else int(np.clip(memory / 3, *_THINNING))
         self._stride = chains.stride
         visits = [chains.advance(apart) for _ in range(size * 3 // 4 // per_replicate)]
         parts = [self._sobol_scores(rng, size // 4), *visits]
@@ -229,21 +236,19 @@ class ImportanceSampler(Integrator):
 
         # Each draw is the end of a chain of its own, run until it has forgotten its node.
         probability = normalized(log_density(self.nodes))[1]
-        starts = to_scores(
-            self.nodes.cube[rng.permutation(resampled(probability, max(count, 256), rng))]
-        )
-        chains = self._chains(log_density, starts, rng)
+        picks = rng.permutation(resampled(probability, max(count, _FEWEST_DRAWING), rng))
+        chains = self._chains(log_density, to_scores(self.nodes.cube[picks]), rng)
         chains.forget(*_DRAWING)
-        for _ in range(25):
+        for _ in range(_MOST_WAITS):
             if not chains.moves.all():
-                chains.advance(12)
+                chains.advance(_WAIT)
         return self._drawn(self.evaluate(special.ndtr(chains.points[:count])), multipliers, eta)[0]
 
 
-def _mixtures(layout: dict[str, Array]) -> list[Mixture]:
+def _mixtures(layout: dict[str, Array]) -> list[GaussianMixture]:
     """Return the fitted and the defensive mixture of a layout."""
     return [
-        Mixture(*(layout[f"{part}_{field}"] for field in Mixture._fields))
+        GaussianMixture(*(layout[f"{part}_{field}"] for field in GaussianMixture._fields))
         for part in ("fitted", "defensive")
     ]
 

@@ -22,6 +22,8 @@ _ROUNDING = 8 * EPS  # of φ, relative to its baseline
 _STILL = 1e-14  # a row that moves less than this share of the largest holds only rounding
 _VAST = 1e6  # a size of φ, in units, whose directions must stay apart from the small ones
 _WIDEST = 4.0**6  # the furthest that `Tails` moves a face
+_CUBATURE_AXES = 3  # continuous ones, past which its nodes grow faster than particles
+_SMALL_RANK = 32  # up to which a basis is kept, even if it saves less than half of the rows
 
 
 def method_for(integrand: Integrand, tolerance: float | None) -> type[Integrator]:
@@ -35,7 +37,7 @@ def method_for(integrand: Integrand, tolerance: float | None) -> type[Integrator
             "as a sum."
         )
     dimension = np.count_nonzero(levels == 0)
-    most = 4 if tolerance is not None and tolerance < _FINE else 3
+    most = _CUBATURE_AXES + (tolerance is not None and tolerance < _FINE)
     cells = np.prod(levels[levels > 0], dtype=float)
     return Cubature if dimension <= most and cells <= _MOST_CELLS[dimension] else Particles
 
@@ -85,7 +87,7 @@ def new_integrator(
     integrator.evaluate(integrand.pilot())
     rank = integrator.basis.rank
     # A basis also separates vast directions from small ones, so it stays where there are any.
-    if rank > max(32, len(unit) / 2) and integrator.checked_size < _VAST:
+    if rank > max(_SMALL_RANK, len(unit) / 2) and integrator.checked_size < _VAST:
         integrator.basis = integrator.basis.uncompressed()
     integrator.lay_out(None if layout is None else integrator.vetted(layout))
     return integrator

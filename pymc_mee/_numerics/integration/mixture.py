@@ -15,9 +15,13 @@ from pymc_mee._utils.typing import Array
 
 _WIDE_SHARE = 0.12  # of each component is spread wider, to bound the weights in its tails
 _EM_STEPS = 7
+_WIDENING = 1.8  # over √d, which moves the wide part about one shell of typical radii outwards
+_EMPTY, _FAINT = 1e-6, 1e-4  # a component's share of the mass, and a point's of the mean weight
+_BORROWED = 1.5  # points for each dimension that the pooled covariance counts as
+_THINNEST = 1e-8  # of the overall covariance, so that no component collapses on a point
 
 
-class Mixture(NamedTuple):
+class GaussianMixture(NamedTuple):
     """Weights (K,), means (K, d) and lower triangular roots of covariances (K, d, d)."""
 
     weights: Array
@@ -25,10 +29,10 @@ class Mixture(NamedTuple):
     roots: Array
 
     @staticmethod
-    def blend(parts: Sequence[tuple[float, "Mixture"]]) -> "Mixture":
+    def blend(parts: Sequence[tuple[float, "GaussianMixture"]]) -> "GaussianMixture":
         scaled = [m._replace(weights=share * m.weights / m.weights.sum()) for share, m in parts]
         weights, means, roots = map(np.concatenate, zip(*scaled, strict=True))
-        return Mixture(weights / weights.sum(), means, roots)
+        return GaussianMixture(weights / weights.sum(), means, roots)
 
     def is_proper(self, dimension: int) -> bool:
         """Say whether the arrays are what the class promises, but for the sum of the weights."""
@@ -44,7 +48,7 @@ class Mixture(NamedTuple):
 
     @property
     def _widening(self) -> float:
-        return 1 + 1.8 / np.sqrt(self.means.shape[1])
+        return 1 + _WIDENING / np.sqrt(self.means.shape[1])
 
     def _terms(self, points: Array) -> tuple[Array, Array]:
         """Return each component's log weight and constant, and its squared distances (N, K)."""
@@ -96,7 +100,9 @@ class Mixture(NamedTuple):
         return self.place(picks, normal)
 
 
-def fit_mixture(points: Array, weights: Array, count: int, rng: np.random.Generator) -> Mixture:
+def fit_mixture(
+    points: Array, weights: Array, count: int, rng: np.random.Generator
+) -> GaussianMixture:
     """Fit `count` components to points whose weights sum to 1, by expectation maximisation."""
     overall = _maximize(points, weights[:, None], None)
     if count == 1:
@@ -117,22 +123,24 @@ def fit_mixture(points: Array, weights: Array, count: int, rng: np.random.Genera
     return mixture
 
 
-def _maximize(points: Array, shares: Array, overall: Mixture | None) -> Mixture:
+def _maximize(points: Array, shares: Array, overall: GaussianMixture | None) -> GaussianMixture:
     """Return the components that best fit points given their shares (N, K) of each."""
-    shares = shares[:, shares.sum(axis=0) > 1e-6]
+    shares = shares[:, shares.sum(axis=0) > _EMPTY]
     weights = shares.sum(axis=0)
     shares = shares / weights
     means, dimension = shares.T @ points, points.shape[1]
     covariances = np.empty((len(means), dimension, dimension))
     for component, (mean, share) in enumerate(zip(means, shares.T, strict=True)):
-        members = np.flatnonzero(share > 1e-4 / len(points))
+        members = np.flatnonzero(share > _FAINT / len(points))
         centred = (points[members] - mean) * np.sqrt(share[members, None])
         covariances[component] = centred.T @ centred
     if overall is not None:
         # A component with few points borrows the shape of the others.
         pooled = np.einsum("k,kij->ij", weights, covariances)
-        borrowed = (1 / (1 + 1 / (1.5 * dimension * np.sum(shares**2, axis=0))))[:, None, None]
-        floor = 1e-8 * overall.roots[0] @ overall.roots[0].T
+        borrowed = (1 / (1 + 1 / (_BORROWED * dimension * np.sum(shares**2, axis=0))))[
+            :, None, None
+        ]
+        floor = _THINNEST * overall.roots[0] @ overall.roots[0].T
         covariances = (1 - borrowed) * covariances + borrowed * pooled + floor
     roots = [covariance_root(covariance + 1e-24 * np.eye(dimension)) for covariance in covariances]
-    return Mixture(weights, means, np.array(roots))
+    return GaussianMixture(weights, means, np.array(roots))

@@ -12,7 +12,7 @@ from scipy import special
 
 from pymc_mee._numerics.integration.importance import FIRST_SIZE, REPLICATES, ImportanceSampler
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus
-from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.mixture import GaussianMixture
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.peaks import (
     EXTREME,
@@ -45,6 +45,12 @@ _GOOD_TO_FOLLOW, _GOOD_TO_FINISH = 0.1, 0.5
 _IMPROVING = 1.3  # a refit that gains less efficiency than this calls for more points
 _MOST_REFITS = 40
 _FIRST_STRIDE = 0.5
+_SPIKES_AT_ONCE, _KEPT_PROBES = 64, 16  # each stays among the nodes or the starts, and costs there
+_LEAST_ESS, _ESS_AN_AXIS = 150, 15  # for fitting a covariance; weights are tempered to give them
+_POINTS_AN_AXIS = 1000  # past which the proposal fits no better
+_SOBOL_POWER = 1.5  # the points that an error needs grow as this power of 1 / error; chains' as 2
+# Climbs start from the densest nodes, the most influential, those on a flank, and spike nodes.
+_DENSEST, _INFLUENTIAL, _FLANKING, _SPIKED = 6, 4, 16, 12
 
 
 class Particles(ImportanceSampler):
@@ -64,7 +70,7 @@ class Particles(ImportanceSampler):
     def _with_spikes(self, nodes: Nodes, focus: Focus) -> Nodes:
         """Return the spike nodes, joined by the strongest spikes among `nodes`."""
         extreme, effect = spikes(nodes, focus.on(self.basis))
-        strongest = largest(effect * extreme, 64, above=_LEAST_EFFECT)
+        strongest = largest(effect * extreme, _SPIKES_AT_ONCE, above=_LEAST_EFFECT)
         added = nodes[strongest].weighted(-_SPIKE_DISCOUNT)
         return Nodes.join([self._spike_nodes, added])[-_MOST_SPIKE_NODES:]
 
@@ -88,11 +94,12 @@ class Particles(ImportanceSampler):
     def _refit(self, focus: Focus, good_enough: float) -> None:
         """Fit the proposal again. It stays one Gaussian while its efficiency is `good_enough`."""
         rng, dimension = np.random.default_rng([self.seed, 1]), self.integrand.cube_map.dimension
-        weights = tempered(self._emphasis(focus)(self._sampled), max(150, 15 * dimension))
+        least = max(_LEAST_ESS, _ESS_AN_AXIS * dimension)
+        weights = tempered(self._emphasis(focus)(self._sampled), least)
         simple = len(self._fitted.weights) == 1 and len(self._warp.levels) == 2 and not self._stride
         simple = simple and effective_size(weights) > good_enough * len(weights)
         # Keep heavy points, and light ones by chance, so that the fit costs the same at any size.
-        chance = np.minimum(1, weights * min(1000 * dimension, _TRAINING_POINTS))
+        chance = np.minimum(1, weights * min(_POINTS_AN_AXIS * dimension, _TRAINING_POINTS))
         kept = np.flatnonzero(rng.random(len(chance)) < chance)
         weights = weights[kept] / chance[kept]
         points = to_scores(self.nodes.cube[kept])
@@ -127,7 +134,7 @@ class Particles(ImportanceSampler):
         excess = error / goal if goal else 1.0
         # Scrambled points converge at best as 1/N; refuse at once what even that cannot reach.
         self.require_room(len(self.nodes) * excess)
-        growth = excess ** (2 if self._stride else 1.5)
+        growth = excess ** (2 if self._stride else _SOBOL_POWER)
         growth = growth if goal else self._least_size(self.tolerance) / self._size
         size = self._size * 2 ** int(np.clip(np.ceil(np.log2(growth)), 1, 3))
         efficiency = self._efficiency(focus)
@@ -141,7 +148,7 @@ class Particles(ImportanceSampler):
         self._renew(max(min(size, self._largest_size), 2 * min(self._size, size)), focus)
 
     def notice(self, points: Nodes) -> None:
-        self._kept_probes = np.concatenate([self._kept_probes, points.cube])[-16:]
+        self._kept_probes = np.concatenate([self._kept_probes, points.cube])[-_KEPT_PROBES:]
 
     def finds_missed_mass(self, focus: Focus, goal: float) -> bool:
         allowed = _SPIKE_SHARE * goal
@@ -156,7 +163,7 @@ class Particles(ImportanceSampler):
             return self._adds_spike_nodes(fresh, focus, allowed)
         heaviest = to_scores(fresh.cube[largest(self._emphasis(focus)(fresh), 2)])
         widths = np.diag(0.5 * to_scores(fresh.cube).std(axis=0))
-        self._add_defensive(Mixture(np.ones(2), heaviest, np.array([widths, widths])))
+        self._add_defensive(GaussianMixture(np.ones(2), heaviest, np.array([widths, widths])))
         self._renew(self._size, focus)
         return True
 
@@ -194,7 +201,7 @@ class Particles(ImportanceSampler):
         self._set_nodes([self._sampled, self._with_spikes(nodes, focus)])
         return True
 
-    def _explore(self, focus: Focus, allowed: float) -> tuple[Mixture, bool]:
+    def _explore(self, focus: Focus, allowed: float) -> tuple[GaussianMixture, bool]:
         """Search for peaks. Return components for them, and whether spike nodes were added."""
 
         def log_density(nodes: Nodes) -> Array:
@@ -206,15 +213,15 @@ class Particles(ImportanceSampler):
         influence = focus.on(self.basis).influence(some)
         nearness = np.where(influence**2 > EXTREME * focus.typical, exponent / influence, -np.inf)
         starts = [
-            self.nodes.cube[largest(log_density(self.nodes), 6)],
-            some.cube[largest(influence, 4)],
-            some.cube[largest(nearness, 16)],
+            self.nodes.cube[largest(log_density(self.nodes), _DENSEST)],
+            some.cube[largest(influence, _INFLUENTIAL)],
+            some.cube[largest(nearness, _FLANKING)],
             self._kept_probes,
         ]
         if len(self._spike_nodes):
             spike_nodes = self._spike_nodes
             nearness = log_density(spike_nodes) / focus.on(self.basis).influence(spike_nodes)
-            starts += [spike_nodes.cube[largest(nearness, 12)], spike_nodes.cube[-12:]]
+            starts += [spike_nodes.cube[largest(nearness, _SPIKED)], spike_nodes.cube[-_SPIKED:]]
         rng = np.random.default_rng([self.seed, len(self.nodes)])
         height = self._on_scores(log_density)
         peaks = undersampled_peaks(height, to_scores(np.vstack(starts)), self._proposal, rng)
@@ -226,8 +233,10 @@ class Particles(ImportanceSampler):
         defensive = peaks.as_components(effect - _PEAK_EFFECT, self._defensive)
         return defensive, self._adds_spike_nodes(nodes, focus, allowed)
 
-    def _add_defensive(self, defensive: Mixture) -> None:
+    def _add_defensive(self, defensive: GaussianMixture) -> None:
         fields = zip(
             self._defensive, defensive._replace(weights=np.ones(len(defensive.means))), strict=True
         )
-        self._defensive = Mixture(*(np.concatenate(pair)[-_MOST_DEFENSIVE:] for pair in fields))
+        self._defensive = GaussianMixture(
+            *(np.concatenate(pair)[-_MOST_DEFENSIVE:] for pair in fields)
+        )

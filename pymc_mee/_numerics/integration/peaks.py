@@ -11,7 +11,7 @@ from scipy import special
 
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import Focus
-from pymc_mee._numerics.integration.mixture import Mixture
+from pymc_mee._numerics.integration.mixture import GaussianMixture
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.proposal import Proposal
 from pymc_mee._utils.typing import Array
@@ -22,6 +22,13 @@ EXTREME = 100.0  # a squared influence this many times the typical one marks a s
 _UNDERSAMPLED = np.log(30)  # the ratio of density to proposal at which a peak counts as missed
 _MASS_EFFECT = 10  # sds by which a point that held all the mass is taken to move P*
 _MOST_AT_ONCE = 8
+_COVER = 1.2  # times a peak's width: a proposal that is too narrow has unbounded weights
+# The scores of a lower face, the middle and an upper face, and how often a corner takes each
+_PLACES, _PLACE_ODDS = np.array([-3.5, 0.0, 3.5]), (0.42, 0.16, 0.42)
+_CORNERS, _BEST_CORNERS, _ANY_CORNERS = 512, 12, 6  # tried; climbed from by height, and at random
+_SHIFT = 0.2  # in scores, off the diagonals where a symmetric curve is flat
+_LEVEL, _FIRST_STEP, _MOST_STEPS = 0.1, 0.5, 60  # of a climb; a height is only needed to a tenth
+_DROPS = 0.1, 5e3  # in log density, which lets a width double or shrink a hundredfold in one trial
 
 
 def spikes(nodes: Nodes, focus: Focus) -> tuple[Array, Array]:
@@ -60,7 +67,7 @@ class Peaks(NamedTuple):
     def take(self, index: Array | list[int]) -> "Peaks":
         return Peaks(*(field[index] for field in self))
 
-    def as_components(self, importance: Array, defensive: Mixture) -> Mixture:
+    def as_components(self, importance: Array, defensive: GaussianMixture) -> GaussianMixture:
         """Return components for the most important peaks that no defensive component stands on."""
         chosen: list[int] = []
         for peak in largest(importance, len(importance), above=0):
@@ -68,8 +75,8 @@ class Peaks(NamedTuple):
             if not np.any(np.all(np.abs(known - self.centres[peak]) < self.widths[peak], axis=1)):
                 chosen.append(peak)
         centres, widths, _ = self.take(chosen[:_MOST_AT_ONCE])
-        roots = 1.2 * widths[:, :, None] * np.eye(centres.shape[1])
-        return Mixture(np.ones(len(centres)), centres, roots)
+        roots = _COVER * widths[:, :, None] * np.eye(centres.shape[1])
+        return GaussianMixture(np.ones(len(centres)), centres, roots)
 
 
 def undersampled_peaks(
@@ -77,12 +84,20 @@ def undersampled_peaks(
 ) -> Peaks:
     """Climb a normalised log density from `starts`, and from near the cube's corners and edges."""
     dimension = starts.shape[1]
-    corners = rng.choice(np.array([-3.5, 0.0, 3.5]), (512, dimension), p=[0.42, 0.16, 0.42])
-    corners = np.unique(corners, axis=0) + 0.2 * rng.standard_normal(dimension)
-    promising = largest(height(corners) - log_normal(corners), 12)
-    starts = np.vstack([starts, corners[promising], corners[rng.integers(len(corners), size=6)]])
+    corners = rng.choice(_PLACES, (_CORNERS, dimension), p=_PLACE_ODDS)
+    corners = np.unique(corners, axis=0) + _SHIFT * rng.standard_normal(dimension)
+    promising = largest(height(corners) - log_normal(corners), _BEST_CORNERS)
+    others = rng.integers(len(corners), size=_ANY_CORNERS)
+    starts = np.vstack([starts, corners[promising], corners[others]])
+    edge = LARGEST_SCORE
     peaks, heights = climb(
-        height, starts, flat=0.1, step=0.5, most_steps=60, lower=-LARGEST_SCORE, upper=LARGEST_SCORE
+        height,
+        starts,
+        flat=_LEVEL,
+        step=_FIRST_STEP,
+        most_steps=_MOST_STEPS,
+        lower=-edge,
+        upper=edge,
     )
     missed = heights - proposal.log_density(peaks) > _UNDERSAMPLED
     peaks, heights = peaks[missed], heights[missed]
@@ -97,6 +112,6 @@ def _widths(height: Callable[[Array], Array], peaks: Array, heights: Array) -> A
     for _ in range(4):
         around = peaks[:, None] + widths[:, None] * axes
         drops = heights[:, None] - height(around.reshape(-1, dimension)).reshape(len(peaks), -1)
-        drop = np.clip(np.minimum(*np.split(drops, 2, axis=1)), 0.1, 5e3)
+        drop = np.clip(np.minimum(*np.split(drops, 2, axis=1)), *_DROPS)
         widths = np.minimum(widths * np.sqrt(0.5 / np.nan_to_num(drop, nan=1.0)), 1.0)
     return widths

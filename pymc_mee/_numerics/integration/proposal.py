@@ -9,11 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from pymc_mee._numerics.integration.mixture import Mixture, fit_mixture
+from pymc_mee._numerics.integration.mixture import GaussianMixture, fit_mixture
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import effective_size
 
 _WORTHWHILE = 0.03  # the gain in held-out log density for which a proposal may be more intricate
+_WARP_WORTHWHILE = 5 * _WORTHWHILE  # as a warp roughens the integrand, which Sobol points feel
+_TRAINING = 0.7  # the share of the mass that is not held out
+_COUNTS, _POINTS_A_MEAN = (4, 12, 36), 8  # of components, and the points that each coordinate needs
+_BEYOND, _MOST_BEYOND = 8, 0.1  # the points, and at most the mass, past a warp's last knot
+_POINTS_A_KNOT, _KNOTS = 5, (5, 48)  # on each axis; more knots would follow the sample's noise
+_INFLATION = 0.3  # over d, of the fitted sds: too wide costs less than too narrow
 
 
 class Warp(NamedTuple):
@@ -31,8 +37,9 @@ class Warp(NamedTuple):
     def normalizing(points: Array, weights: Array) -> "Warp":
         """Return the warp that makes each weighted marginal about standard normal."""
         size = effective_size(weights)
-        reach = -special.ndtri(min(8 / size, 0.1))
-        levels = np.linspace(-reach, reach, int(np.clip(size / 5 / points.shape[1], 5, 48)))
+        reach = -special.ndtri(min(_BEYOND / size, _MOST_BEYOND))
+        count = int(np.clip(size / _POINTS_A_KNOT / points.shape[1], *_KNOTS))
+        levels = np.linspace(-reach, reach, count)
         knots = np.quantile(
             points, special.ndtr(levels), axis=0, weights=weights, method="inverted_cdf"
         ).T
@@ -60,8 +67,8 @@ class Proposal(NamedTuple):
     """A mixture fitted to P* behind a warp, with a share of plain components to fall back on."""
 
     warp: Warp
-    fitted: Mixture
-    fallback: Mixture
+    fitted: GaussianMixture
+    fallback: GaussianMixture
     share: float  # of the fallback
 
     def log_density(self, points: Array) -> Array:
@@ -87,14 +94,14 @@ class Proposal(NamedTuple):
 
 def fit_proposal(
     points: Array, weights: Array, rng: np.random.Generator, simple: bool
-) -> tuple[Warp, Mixture]:
+) -> tuple[Warp, GaussianMixture]:
     """Fit a warp and as many components as improve the likelihood of held-out points.
 
     The warp follows what each axis does alone, such as several modes, which would otherwise need
     a component for each combination. A `simple` proposal is one Gaussian, with no search.
     """
     dimension = points.shape[1]
-    held_out = np.cumsum(weights) > 0.7  # not at random, as neighbours may share a chain
+    held_out = np.cumsum(weights) > _TRAINING  # not at random, as neighbours may share a chain
     training = points[~held_out], weights[~held_out] / weights[~held_out].sum()
 
     def score(warp: Warp, count: int) -> float:
@@ -105,8 +112,8 @@ def fit_proposal(
 
     def best_count(warp: Warp) -> tuple[float, int]:
         chosen, best = 1, score(warp, 1)
-        for count in (4, 12, 36):
-            affordable = 8 * dimension * count < effective_size(weights)
+        for count in _COUNTS:
+            affordable = _POINTS_A_MEAN * dimension * count < effective_size(weights)
             if not affordable or not (scored := score(warp, count)) > best + _WORTHWHILE:
                 break
             chosen, best = count, scored
@@ -115,12 +122,11 @@ def fit_proposal(
     warp, count = Warp.identity(dimension), 1
     if not simple and held_out.sum() > dimension < (~held_out).sum():
         plain, count = best_count(warp)
-        # A warp roughens the integrand, which costs Sobol points some of their precision.
         warped, warped_count = best_count(Warp.normalizing(*training))
-        if warped > plain + 5 * _WORTHWHILE:
+        if warped > plain + _WARP_WORTHWHILE:
             warp, count = Warp.normalizing(points, weights), warped_count
     fitted = fit_mixture(warp.forward(points)[0], weights, count, rng)
-    return warp, fitted._replace(roots=fitted.roots * (1 + 0.3 / dimension))
+    return warp, fitted._replace(roots=fitted.roots * (1 + _INFLATION / dimension))
 
 
 def _piecewise(points: Array, sources: Array, targets: Array) -> tuple[Array, Array]:

@@ -19,6 +19,12 @@ type Sampler = Callable[[int, np.random.Generator], Array]
 _BATCH = 2**17
 _PILOT = 2000  # the fewest weights from which to learn a ceiling
 _MOST_TRIES_A_DRAW = 5000
+_FEWEST_JUDGED = 1000  # draws; a smaller call may try as long as this one before it gives up
+_FIRST_SPARE, _SPARE = (
+    1.2,
+    1.1,
+)  # times the proposals expected, so that one batch seldom falls short
+_MOST_LEARNT = 8 * _BATCH  # weights, after which the ceiling stays
 
 
 @dataclass
@@ -40,19 +46,20 @@ class Rejection:
     def __call__(self, count: int, rng: np.random.Generator) -> Array:
         # A point is accepted under any ceiling below its key: its weight over a uniform number.
         log_weights, keys, kept = np.zeros(0), np.zeros(0), []
-        batch, tried = min(int(1.2 * count) + 3, _BATCH), 0
+        batch, tried = min(int(_FIRST_SPARE * count) + 3, _BATCH), 0
         ceiling = self._pilot_ceiling if batch < _PILOT else -np.inf
         while (accepted := np.count_nonzero(keys > ceiling)) < count:
-            if tried > _MOST_TRIES_A_DRAW * max(count, 1000):
+            if tried > _MOST_TRIES_A_DRAW * max(count, _FEWEST_JUDGED):
                 raise ConvergenceError(
                     f"Fewer than one in {_MOST_TRIES_A_DRAW} proposals for {self.integrand.names} "
                     "is accepted. Fit again with a smaller `tol` or with narrower bounds."
                 )
             if tried:
-                batch = min(int(1.1 * (count - accepted) * tried / (accepted + 1)) + 3, _BATCH)
+                wanted = _SPARE * (count - accepted) * tried / (accepted + 1)
+                batch = min(int(wanted) + 3, _BATCH)
             points, log_weight = self.propose(batch, rng)
             tried += batch
-            if len(log_weights) < 8 * _BATCH:
+            if len(log_weights) < _MOST_LEARNT:
                 log_weights = np.concatenate([log_weights, log_weight])
                 if len(log_weights) >= _PILOT:
                     ceiling = max(ceiling, _ceiling(log_weights, self.bias))

@@ -35,6 +35,9 @@ _LEAST_GROWTH, _MOST_GROWTH = 1.5, 4.0  # of the distance to a face, in one wide
 _MOST_WIDENINGS = 6  # which reach some thousands of a Normal's sds
 _MOST_IF_DIVERGING = 2  # λ fitted on too small a cube may diverge where the right one does not
 _FAR_OUT = "must go far out there to meet the data"
+_CUTS, _PIECES = 3, 16  # find where a ray stops being finite, to 1 in 4,096 of its length
+# Across the cube and past its face: the nodes on which a heavy tail's part of a mean is summed
+_INSIDE, _BEYOND = (np.arange(256) + 0.5) / 256, np.geomspace(1e-6, 1e60, 512)
 
 
 class _Probes(NamedTuple):
@@ -80,8 +83,8 @@ class Tails:
                     yield _Probes(direction, np.zeros(1), *self._at(edge[None]))
 
     def _last_finite(self, inside: Array, outside: Array) -> Array:
-        for _ in range(3):
-            points = np.linspace(inside, outside, 17)
+        for _ in range(_CUTS):
+            points = np.linspace(inside, outside, _PIECES + 1)
             first_out = max(1, int(np.isfinite(self._at(points)[0]).argmin()))
             inside, outside = points[first_out - 1], points[first_out]
         return inside
@@ -160,7 +163,7 @@ class Tails:
         """
         integrand = self._integrand
         lost, base = np.zeros(integrand.cube_map.size), integrand.to_unit(self._bases[0])
-        inside, beyond = (np.arange(256) + 0.5) / 256, np.geomspace(1e-6, 1e60, 512)
+        inside, beyond = _INSIDE, _BEYOND
         for axis, end in np.argwhere(integrand.heavy_ends):
             unit = np.tile(base, (len(inside) + len(beyond), 1))
             face = integrand.bounds[axis, end]

@@ -8,6 +8,8 @@ import numpy as np
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array, Matrix
 
+BULK = np.array([0.005, 0.995])  # the quantiles that give an unbounded prior a width
+
 
 class Tilted(NamedTuple):
     """Moments of s − center under the density ∝ p₀(s) exp(−η·s), each shaped like η."""
@@ -113,3 +115,7 @@ class CubeMap(ABC):
     @abstractmethod
     def from_uniform(self, uniform: Array) -> Array:
         """Map uniform points ``(N, dimension)`` to points of the cube spread about as the prior."""
+
+    def bulk(self) -> Array:
+        """Return the values ``(2, size)`` at the ends of `BULK`, for a map of one dimension."""
+        return self(self.from_uniform(BULK[:, None]))[0]

@@ -14,6 +14,8 @@ from pymc_mee._utils.typing import Array
 
 _DISTANCES = np.logspace(-60, 60, 961)
 _ZOOMS = 6  # the most times that the grid is recentred; each is far finer than the last
+_LEVELS = np.linspace(0.02, 0.98, 49)  # the quantiles that serve as typical values
+_CUTS, _PIECES = 12, 64  # 72 bits in all, more than a float has
 
 
 @np.errstate(all="ignore")
@@ -35,10 +37,11 @@ def find_bulk(
             raise CubeMapError("its density is nowhere positive. Check its parameters and bounds.")
         log_mass -= log_mass[possible].max()
         cumulative = np.cumsum(np.exp(log_mass[possible]))
-        levels = cumulative[-1] * np.linspace(0.02, 0.98, 49)
+        levels = cumulative[-1] * _LEVELS
         typical = grid[possible[np.searchsorted(cumulative, levels)]]
-        moved, center = abs(typical[24] - center), typical[24]
-        if moved < 0.5 * (typical[36] - typical[12]):
+        low, median, high = np.quantile(typical, [0.25, 0.5, 0.75], method="nearest")
+        moved, center = abs(median - center), median
+        if moved < (high - low) / 2:
             break
 
     ends = [lower, upper]
@@ -51,8 +54,8 @@ def find_bulk(
 
 def _find_edge(log_density: Callable[[Array], Array], inside: float, outside: float) -> float:
     """Return where the density stops, between a point of the support and one past it."""
-    for _ in range(12):
-        points = np.linspace(inside, outside, 65)
+    for _ in range(_CUTS):
+        points = np.linspace(inside, outside, _PIECES + 1)
         first_out = max(1, int(np.isfinite(log_density(points)).argmin()))
         inside, outside = points[first_out - 1], points[first_out]
     return 0.0 if inside * outside <= 0 else inside

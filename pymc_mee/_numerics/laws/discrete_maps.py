@@ -56,8 +56,7 @@ class CountMap(DiscreteMap):
         outside = counts[[first, last]] + [-1, 1]
         self.open_ends[0] = (outside >= lower) & (outside <= upper) & (log_mass(outside) > -np.inf)
         if self.open_ends.any():
-            ends = self(self.from_uniform(np.array([[0.005], [0.995]])))[0]
-            self.scale = np.maximum(ends[1] - ends[0], 1.0)
+            self.scale = np.maximum(np.ptp(self.bulk(), axis=0), 1.0)
 
     def _range(self, lower: float, upper: float, typical: Array) -> Array:
         reach = np.ptp(typical) + _WHOLE_SUPPORT

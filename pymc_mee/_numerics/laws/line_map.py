@@ -22,6 +22,10 @@ _CELLS = 1024  # of the table that spreads uniform points as the law
 WHOLE_POWER = 1e-4  # how near a whole number a measured power must be for its end to be smooth
 _ON_FACE = 2.0**-50
 _STEEP = 50.0  # a density that vanishes faster than this power never reaches its end
+_SHORT = 6  # widths of the bulk; a support within them is mapped linearly
+_REACHED = 1e-12  # the share of the median's distance to a logged end that is left
+_FILLED = 3  # a support of fewer bulks than this is itself the unit of tolerance
+_COARSE = 14.0  # in the log distance from `inner`, within which floats blur a point's gap
 
 
 class Stretch(NamedTuple):
@@ -82,11 +86,11 @@ class LineMap(CubeMap):
         self._ends = ends = np.array([lower, upper], dtype=float)
         self._study_ends(np.ptp(typical) or 1.0)
         stretch = Stretch.around(self._link(np.clip(typical, *self.inner)))
-        if not self._logged.any() and upper - lower < 6 * stretch.width:
+        if not self._logged.any() and upper - lower < _SHORT * stretch.width:
             stretch = Stretch(0.5 * (lower + upper), 1e8 * (upper - lower))  # linear
         limits = stretch.tau(self._link(ends))
         # A logged end is followed until it is all but reached, however little mass lies there.
-        gaps = np.maximum(1e-12 * np.abs(np.median(typical) - ends), np.abs(self.inner - ends))
+        gaps = np.maximum(_REACHED * np.abs(np.median(typical) - ends), np.abs(self.inner - ends))
         near = stretch.tau(self._link(ends + [1, -1] * gaps))
         for end, side in enumerate((-1.0, 1.0)):
             if not np.isfinite(limits[end]):
@@ -100,8 +104,8 @@ class LineMap(CubeMap):
         self.open_ends = (np.isinf(ends) | (self._logged & (self.powers > _STEEP)))[None]
         self._masses = np.exp(self((np.arange(_CELLS)[:, None] + 0.5) / _CELLS)[1]) / _CELLS
         self.mass = float(self._masses.sum())
-        bulk = np.ptp(self(self.from_uniform(np.array([[0.005], [0.995]])))[0])
-        self.scale = np.array([upper - lower if upper - lower < 3 * bulk else bulk])
+        bulk = np.ptp(self.bulk())
+        self.scale = np.array([upper - lower if upper - lower < _FILLED * bulk else bulk])
 
     def _study_ends(self, spread: float) -> None:
         """Find the power of the distance that the density follows at each finite end."""
@@ -143,7 +147,7 @@ class LineMap(CubeMap):
         for end in np.flatnonzero(self._logged):
             # Floats cannot come arbitrarily near an end, so the power law makes up the difference.
             log_gap = np.log(np.abs(x - self._ends[end]))
-            rounded = log_gap < np.log(np.abs(self.inner[end] - self._ends[end])) + 14.0
+            rounded = log_gap < np.log(np.abs(self.inner[end] - self._ends[end])) + _COARSE
             log_density += np.where(rounded, self.powers[end] * (log_gaps[end] - log_gap), 0.0)
         return x, np.where(np.isnan(log_density), -np.inf, log_density)
 

@@ -1,5 +1,8 @@
 """The uniform law under the tilt exp(−η·x).
 
+With u = η·half-width, its log normaliser about the centre is log(sinh u / u), and its mean there is
+−half-width·(coth u − 1/u), by the Langevin function.
+
 The functions take a namespace `xp`, `numpy` or `pytensor.tensor`. Their values and gradients hold
 from η = 0 to any size, because each branch sees only inputs that are safe for it. Those that take
 `x` or `q` expect it inside the support.
@@ -17,7 +20,8 @@ from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array
 
 # Below this |u| the closed forms cancel, and the series is exact to rounding.
-_SERIES_LIMIT = 0.2  # below it the closed forms cancel, and the series is exact to rounding
+_SERIES_LIMIT = 0.2
+_QUANTILE_SERIES_LIMIT = 1e-4  # likewise for |η|·width in the quantile, whose series is shorter
 # log(sinh(u) / u) in powers of u², then its first derivative over u, and its second.
 _LOG_MGF = (1 / 6, -1 / 180, 1 / 2835, -1 / 37800, 1 / 467775, -691 / 3831077250)
 _SLOPE = tuple(2 * k * term for k, term in enumerate(_LOG_MGF, 1))
@@ -116,7 +120,7 @@ def inverse_cdf(q: Any, eta: Any, lower: Any, upper: Any, xp: Any = np) -> Any:
     t = _rate(eta) * width
     # The mass between the favoured end and the quantile, and the mass beyond.
     within, beyond = xp.where(eta < 0, 1.0 - q, q), xp.where(eta < 0, q, 1.0 - q)
-    small = t < 1e-4
+    small = t < _QUANTILE_SERIES_LIMIT
     near, far = xp.where(small, t, 0.0), xp.where(small, 1.0, t)
     series = within * (1.0 - near * beyond * (0.5 - near * (beyond - within) / 6.0))
     drop = within * xp.expm1(-far)
