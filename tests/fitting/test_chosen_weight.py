@@ -55,7 +55,18 @@ def test_auto_is_the_discrepancy_principle_of_a_ridge_regression(correlation):
     design, white = np.linalg.solve(root, BLUR), np.linalg.solve(root, y)
     mean = np.linalg.solve(design.T @ design + alpha(result) * np.eye(len(GRID)), design.T @ white)
     np.testing.assert_allclose(result.mean["f"], mean, atol=1e-8)
-    assert np.sum((white - design @ mean) ** 2) == pytest.approx(ROWS, rel=0.01)
+    greatest, _ = result._estimation.weight.path[-1]
+    hat = design @ np.linalg.solve(design.T @ design + np.eye(len(GRID)) / greatest, design.T)
+    level = np.sum((white - hat @ white) ** 2) + 0.8 * np.trace(hat)
+    assert np.sum((white - design @ mean) ** 2) == pytest.approx(level, rel=0.01)
+
+
+def test_auto_meets_the_count_of_rows_where_all_could_be_fitted():
+    y = np.random.default_rng(0).normal(0, 3, 200)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("f", shape=200), 1, observed=y)
+        result = mee.fit(entropy_weight="auto")
+    assert float(((y - result.fitted["y"]) ** 2).sum()) == pytest.approx(200, rel=0.02)
 
 
 def test_noise_that_happens_to_be_large_is_not_fitted():
@@ -66,7 +77,7 @@ def test_noise_that_happens_to_be_large_is_not_fitted():
         result = mee.fit(entropy_weight="auto")
     least = np.polyfit(x, y, 1, full=True)[1][0] / 0.01
     chi2 = float(((y - result.fitted["y"]) ** 2).sum()) / 0.01
-    assert chi2 == pytest.approx(least * (1 + np.sqrt(2 / 50)), abs=1)
+    assert chi2 == pytest.approx(least * (1 + 0.8 * 2 / 50), abs=0.1)
 
 
 def test_cv_comes_within_half_an_sd_of_the_least_error_of_real_refits():

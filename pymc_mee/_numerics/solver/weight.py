@@ -4,8 +4,9 @@ The objective is KL(P) + w·Σ KL(Q). Under Normal noise that is α·KL(P) + χ�
 Golan's γ is w / (1 + w). A search climbs a ladder of w, from where the data hardly count, and takes
 the least w whose score comes down to a level:
 
-- "auto" is Morozov's discrepancy principle, χ² = r, raised to χ²_min + √(2r) where the best fit
-  comes within one sd of that, as it does when the noise happens to be large.
+- "auto" is Morozov's discrepancy principle: fit as well as the truth would. The truth's χ² is about
+  r, and more exactly χ²_min + d, where the best fit has d degrees of freedom. The first serves
+  where so much can be fitted that χ² falls far below r.
 - "cv" scores the residuals of leaving out one row at a time, to first order, and allows half a
   standard error above the least score.
 
@@ -33,7 +34,8 @@ from pymc_mee._utils.typing import Array
 FEWEST_SPARE = 5  # residual degrees of freedom that can show the size of the noise
 _MOST_RUNGS = 60
 _FAR = 30.0  # a χ² of this many times r is left by two decades at a time
-_PLAUSIBLE = 3.0  # sds of χ² above r; a plateau beyond it may hide a further fall
+_PLAUSIBLE = 3.0  # sds of χ² from r; a plateau above that may hide a further fall
+_SHORT = 0.8  # of d: the whole of it smooths too much, and half now and then fits the noise
 _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
@@ -180,8 +182,10 @@ def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Ru
     count, score = first.count, attrgetter("chi2" if rule == AUTO else "left_out")
     if rule == AUTO:
         rungs = _climb_to_least_chi2(solve_at, first)
-        least = min(map(score, rungs))
-        level = max(count, least + _sd_of_chi2(least, count))
+        least, level = min(map(score, rungs)), float(count)
+        if not _is_overfitted(rungs[-1]):
+            fitted = max(count - rungs[-1].spare.sum(), 1)
+            level = least + _SHORT * fitted * _understated(least, count)
     else:
         rungs = _climb_past_least(solve_at, first, score, 0.5)
         least = min(map(score, rungs))
@@ -217,20 +221,24 @@ def best_fit(solve_at: SolveAt, first: Rung) -> Rung:
     return _climb_past_least(solve_at, first, attrgetter("generalized"), 1.0)[-1]
 
 
-def _sd_of_chi2(least: float, count: int) -> float:
-    """Return √(2r), or more where even the best fit shows that the noise is understated."""
-    return np.sqrt(2 * count) * max(least / count, 1)
+def _understated(least: float, count: int) -> float:
+    """Return the factor, if any, by which even the best fit shows more variance than is stated."""
+    return max(least / count, 1)
+
+
+def _is_overfitted(rung: Rung) -> bool:
+    return bool(rung.chi2 < rung.count - _PLAUSIBLE * np.sqrt(2 * rung.count))
 
 
 def _climb_to_least_chi2(solve_at: SolveAt, first: Rung) -> list[Rung]:
     rungs, count, flat = [first], first.count, 0.0
-    while rungs[-1].chi2 + np.sqrt(2 * count) > count and flat < _PLATEAU:
+    while not _is_overfitted(rungs[-1]) and flat < _PLATEAU:
         last = rungs[-1]
         decades = 2 if last.chi2 > _FAR * count or flat else 1
         if not _step(solve_at, rungs, decades):
             break
         chi2 = rungs[-1].chi2
-        is_flat = last.chi2 - chi2 < _LEVEL * _sd_of_chi2(chi2, count)
+        is_flat = last.chi2 - chi2 < _LEVEL * np.sqrt(2 * count) * _understated(chi2, count)
         if is_flat and chi2 < count + _PLAUSIBLE * np.sqrt(2 * count):
             break
         if is_flat and _is_complete(rungs):
