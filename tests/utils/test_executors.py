@@ -84,7 +84,7 @@ def test_tasks_follow_the_kind_of_curve_and_not_its_speed():
             time.sleep(self.seconds)
             outputs[0][0] = np.exp(-inputs[0] * X)
 
-    assert tasks(Simulator(0)) == tasks(Simulator(1e-3)) > tasks(lambda b: pt.exp(-b * X))
+    assert tasks(Simulator(0)) == tasks(Simulator(2e-4)) > tasks(lambda b: pt.exp(-b * X))
 
 
 def test_a_conflict_in_a_block_is_the_serial_one(executor):

@@ -21,6 +21,10 @@ CONSISTENT = 1e-9  # redundant balances may disagree by this much of their natur
 LEAST_SPREAD = 1e-3  # of its natural size
 _STIFF = 1e5  # a spread of φ, in noise sds, at which designᵀλ keeps too few digits
 _UNMET_ROUNDING = 1e-28  # the squared share of a right-hand side that a projection may leave
+_FIRST_JITTER, _MORE_JITTER = (
+    1e-15,
+    30,
+)  # on a correlation's diagonal, until it can be factored
 
 
 def row_chunks(n_rows: int, n_columns: int, least_rows: int = 1) -> Iterator[slice]:
@@ -37,13 +41,13 @@ def covariance_root(covariance: Array) -> Array:
     """Return a lower triangular root, accurate however the entries' scales differ."""
     sd = np.sqrt(np.maximum(np.diag(covariance), 1e-280))
     correlation = covariance / sd / sd[:, None]
-    jitter = 1e-15
+    jitter = _FIRST_JITTER
     while True:
         np.fill_diagonal(correlation, 1 + jitter)
         root, failed = linalg.lapack.dpotrf(correlation, lower=True)
         if not failed or jitter > 1:
             return sd[:, None] * root
-        jitter *= 30
+        jitter *= _MORE_JITTER
 
 
 def _accurate_cholesky(gram: Array, norm: Array) -> Array | None:

@@ -29,6 +29,7 @@ _OFF_BOUNDARY = 1e-3  # the half-width, in units, that takes data off a boundary
 _MOST_CONFLICTS = 12  # told apart in one block; the rest are widened together
 _DEARER = 1.25  # how much more the rows in conflict may be widened, to spare the other rows
 _NAMED, _LISTED = 8, 1000  # observations in the message, and in the attribute
+_SMALL_SLACK = 1e-3  # below it the unit shrinks too, to stay clear of the programme's tolerance
 
 
 class Conflict(NamedTuple):
@@ -90,7 +91,7 @@ class _Remedies:
             each = self._confined(slack)
             # The programme wants a slack near 1, so it is measured in the conflict's own unit.
             size = (np.abs(slack.certificate) @ unit) / np.abs(slack.certificate).sum()
-            size *= min(1.0, 1e3 * slack.enough)
+            size *= min(1.0, slack.enough / _SMALL_SLACK)
             if absolute := self._least(hard, np.full(len(unit), size), 0.0):
                 common = min(common, absolute.enough * size)
         return float(_rounded_up(min(common, each.max()))), _rounded_up(each)

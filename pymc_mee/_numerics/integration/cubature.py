@@ -38,6 +38,14 @@ _RESOLVED = 3  # if that is more than this, it says nothing
 _LEAST_SURPRISE, _ROUNDING = 1e-7, 1e-13  # absolute, and relative to λ·φ
 _HOLLOW = 0.5  # an interpolant this far above its nodes shows a ridge between them
 _SAMPLING_BIAS = 1e-4  # the mass that draws may misplace
+_FIRST_CUTS = {1: 4, 2: 2}  # of each axis, by dimension; in more, one cell has nodes enough
+_PART_WAY = 0.01  # of the error, or of its square if less: the goal while λ will move again
+_DEEPEST = 1e4  # below a cell's highest log density, where its interpolant's data are cut off
+_PROBE_VALUES, _FEWEST_PROBES = 5e5, 128  # of φ, that one search for missed mass may cost
+_MOST_ON_A_LINE, _MOST_PROBES = 2**12, 2**14
+_BESIDE_A_CELL = 32  # probes, within a few of its widths
+_ODD_PROBES, _HOLLOW_CELLS = 16, 64  # the worst of each, from which to climb
+_LEVEL, _FIRST_STEP, _MOST_STEPS = 0.1, 0.05, 20  # of a climb in a cell, which need only show mass
 
 
 class Cubature(Integrator):
@@ -54,7 +62,7 @@ class Cubature(Integrator):
         if layout is None:
             cube_map = self.integrand.cube_map
             dimension = len(self._rule.axes)
-            pieces = {1: 4, 2: 2}.get(dimension, 1)
+            pieces = _FIRST_CUTS.get(dimension, 1)
             counts = np.where(cube_map.levels, cube_map.levels, pieces)
             lower = np.indices(tuple(counts)).reshape(len(counts), -1).T / counts
             layout = {"lower": lower, "width": np.broadcast_to(1 / counts, lower.shape)}
@@ -94,8 +102,8 @@ class Cubature(Integrator):
             self.follow(focus)
 
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
-        # λ will move again, so go only part of the way while the error is large.
-        self._refine(focus, max(_UNDERCUT * goal, min(_ROUGH_ERROR, 0.01 * error**2, 1e-2 * error)))
+        part_way = min(_ROUGH_ERROR, _PART_WAY * min(error**2, error))
+        self._refine(focus, max(_UNDERCUT * goal, part_way))
 
     def notice(self, points: Nodes) -> None:
         self._kept_probes = Nodes.join([self._kept_probes, points])[-_MOST_KEPT_PROBES:]
@@ -216,7 +224,7 @@ class Cubature(Integrator):
         rule, actual = self._rule, points.log_density(focus.eta)
         highest = cells.log_density.max(axis=1)
         expected = np.where(actual > highest[homes] + _ABOVE_NODES, highest[homes], actual)
-        smooth = np.maximum(cells.log_density, highest[:, None] - 1e4)
+        smooth = np.maximum(cells.log_density, highest[:, None] - _DEEPEST)
         noise = _LEAST_SURPRISE + _ROUNDING * np.sqrt(points.squared_size) * np.linalg.norm(
             focus.eta
         )
@@ -248,14 +256,15 @@ class Cubature(Integrator):
         rule, cells = self._rule, self._cells(focus)
         if not rule.axes.size:
             return False
-        count = self.affordable(5e5, 128, 2**12 if len(rule.axes) == 1 else 2**14)
+        most = _MOST_ON_A_LINE if len(rule.axes) == 1 else _MOST_PROBES
+        count = self.affordable(_PROBE_VALUES, _FEWEST_PROBES, most)
         rng = np.random.default_rng(len(cells.lower))
         volume = cells.width.prod(axis=1)
         homes = np.searchsorted(np.cumsum(volume) / volume.sum(), (np.arange(count) + 0.5) / count)
         inside = rng.random((count, cells.lower.shape[1]))
         # What made some cells small may reach over into a large neighbour, between its nodes.
         some = rng.integers(
-            len(volume), size=min(32 * len(volume), count // 2, 2**24 // len(volume))
+            len(volume), size=min(_BESIDE_A_CELL * len(volume), count // 2, 2**24 // len(volume))
         )
         reach = (
             cells.width[some]
@@ -272,13 +281,13 @@ class Cubature(Integrator):
         homes = np.concatenate([homes, cells.holding(beside)])
         focus = focus.on(self.basis)
         surprise = self._surprise(cells, probes, homes, focus)
-        odd = largest(surprise, 16, above=-np.inf)
+        odd = largest(surprise, _ODD_PROBES, above=-np.inf)
 
         # A ridge can pass between nodes that all have a negligible density.
         highest = cells.log_density.max(axis=1)
         peak = rule.peak(np.maximum(cells.log_density, -1e200))
         hollow = np.flatnonzero((peak > highest + _HOLLOW) & (peak > focus.log_mgf - _IRRELEVANT))
-        hollow = hollow[largest(np.minimum(peak, focus.log_mgf)[hollow], 64)]
+        hollow = hollow[largest(np.minimum(peak, focus.log_mgf)[hollow], _HOLLOW_CELLS)]
         best = rule.fit.points[cells.log_density[hollow].argmax(axis=1)]
         starts = np.concatenate(
             [probes.cube[odd], cells.lower[hollow] + cells.width[hollow] * best]
@@ -289,11 +298,11 @@ class Cubature(Integrator):
             tops, _ = climb(
                 lambda cube: self.evaluate(cube).log_density(focus.on(self.basis).eta),
                 starts,
-                flat=0.1,
-                step=0.05 * width * self.integrand.continuous,
+                flat=_LEVEL,
+                step=_FIRST_STEP * width * self.integrand.continuous,
                 lower=lower,
                 upper=lower + width,
-                most_steps=20,
+                most_steps=_MOST_STEPS,
             )
             self.notice(Nodes.join([probes[odd], self.evaluate(tops)]))
         missed = self._missed_by_cell(cells, focus.on(self.basis)).max() > _MISSED_SHARE * goal

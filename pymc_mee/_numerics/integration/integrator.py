@@ -14,7 +14,13 @@ from scipy import linalg, optimize
 from pymc_mee._numerics.dual.terms import tolerance_unit
 from pymc_mee._numerics.integration.basis import Basis
 from pymc_mee._numerics.integration.climb import climb
-from pymc_mee._numerics.integration.integrand import Integrand, Patch, even_points, prior_points
+from pymc_mee._numerics.integration.integrand import (
+    CLIMBS,
+    Integrand,
+    Patch,
+    even_points,
+    prior_points,
+)
 from pymc_mee._numerics.integration.nodes import Nodes, ProportionalNodes
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
@@ -27,6 +33,10 @@ _ROUNDING_SAMPLES = 64
 _AVERAGED = 0.1  # the share of one node's rounding that a few thousand leave in their integrals
 _MOST_ROUNDING = 0.02  # in sds; a result that is rougher still is refused
 _LEVEL_RELATIVE, _LEVEL_IN_UNITS = 1e-13, 1e-11  # a search for the least φ ends below either
+_THOROUGH = 5e7, 2**10, 2**18  # the values of φ that may back a conflict; fewest points; most
+_BATCHES, _CORNERS = 16, 16  # of those points, whose best two each start a climb, as corners do
+_DIFFERENCE = 1e-7  # of the cube, near the root of the machine's precision
+_POLISHING = {"maxfun": 60, "ftol": 1e-14, "gtol": 0}  # to rounding, as the slope has no unit
 
 
 class Focus(NamedTuple):
@@ -155,7 +165,7 @@ class Integrator(ABC):
         kind = ProportionalNodes if integrand.factor.proportional else Nodes
         nodes = kind(*patch[:4], features, integrand.factor.law, integrand.packing)
         if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
-            starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), 6)]
+            starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), CLIMBS)]
             if integrand.factor.branch is None and patch.cube.shape[1] == 1:
                 # There is no pole to find, and on a line the points show the top well enough.
                 self.checked_size = float(np.sqrt(nodes.squared_size.max()))
@@ -241,13 +251,15 @@ class Integrator(ABC):
 
         dimension = self.integrand.cube_map.dimension
         cube, depths = known.cube, depth(known)
-        starts = [cube[largest(depths, 6)]]
+        starts = [cube[largest(depths, CLIMBS)]]
         if thorough:
             rng = np.random.default_rng(0)
-            count = self.affordable(5e7, 2**10, 2**18)
-            for chunk in np.array_split(even_points(dimension, count), 16):
+            count = self.affordable(*_THOROUGH)
+            for chunk in np.array_split(even_points(dimension, count), _BATCHES):
                 starts.append(chunk[largest(objective(chunk), 2)])
-            starts.append(rng.integers(0, 2, (min(2**dimension, 16), dimension)).astype(float))
+            starts.append(
+                rng.integers(0, 2, (min(2**dimension, _CORNERS), dimension)).astype(float)
+            )
         size = np.abs(depths.max())
         flat = float(
             max(_LEVEL_RELATIVE * size, _LEVEL_IN_UNITS * np.abs(direction) @ self.basis.unit)
@@ -333,7 +345,7 @@ class Integrator(ABC):
 
 def _polish(objective: Callable[[Array], Array], start: Array) -> Array:
     """Finish a climb by quasi-Newton steps, which follow a ridge to its end."""
-    offsets = 1e-7 * np.concatenate([np.eye(len(start)), -np.eye(len(start))])
+    offsets = _DIFFERENCE * np.concatenate([np.eye(len(start)), -np.eye(len(start))])
 
     def descent(point: Array) -> tuple[float, Array]:
         around = np.clip(point + offsets, 0, 1)
@@ -341,9 +353,8 @@ def _polish(objective: Callable[[Array], Array], start: Array) -> Array:
         spans = np.diag(np.subtract(*np.split(around, 2)))
         return -heights[0], -np.subtract(*np.split(heights[1:], 2)) / spans
 
-    options = {"maxfun": 60, "ftol": 1e-14, "gtol": 0}
     bounds = [(0, 1)] * len(start)
     found = optimize.minimize(
-        descent, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        descent, start, jac=True, method="L-BFGS-B", bounds=bounds, options=_POLISHING
     )
     return found.x if np.isfinite(found.x).all() else start

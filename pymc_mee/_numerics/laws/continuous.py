@@ -8,7 +8,7 @@ from scipy.special import digamma, gammaln, polygamma, xlogy
 
 from pymc_mee._numerics.laws.base import CubeMap, Tilted
 from pymc_mee._numerics.laws.cube_maps import ProductMap, affine_map
-from pymc_mee._numerics.laws.family import Family, quietly
+from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._numerics.laws.line_map import LineMap
 from pymc_mee._utils.typing import Array
 
@@ -27,7 +27,7 @@ def _standard_normal() -> CubeMap:
     return LineMap(lambda z: -0.5 * (z * z + np.log(2 * np.pi)), -np.inf, np.inf, _SYMMETRIC)
 
 
-class Normal(Family):
+class Normal(FamilyLaw):
     """The normal law."""
 
     def __init__(self, mu: ArrayLike, sigma: ArrayLike) -> None:
@@ -51,7 +51,7 @@ class Normal(Family):
         return affine_map(ProductMap(parts), self.center, self.scale)
 
 
-class Gamma(Family):
+class Gamma(FamilyLaw):
     """The gamma law, exponential where `alpha` is 1. Tilts must exceed −`rate`."""
 
     def __init__(self, alpha: ArrayLike, rate: ArrayLike) -> None:
@@ -80,7 +80,7 @@ class Gamma(Family):
         )
 
 
-class Laplace(Family):
+class Laplace(FamilyLaw):
     """The Laplace law of scale `b`. Tilts must lie within ±1 / `b`."""
 
     def __init__(self, mu: ArrayLike, b: ArrayLike) -> None:
@@ -106,7 +106,7 @@ class Laplace(Family):
         return affine_map(standard, *self.parameters)
 
 
-class LogGamma(Family):
+class LogGamma(FamilyLaw):
     """The logarithm of a unit-rate gamma variable. Tilts must lie below `alpha`.
 
     The Gumbel, Moyal and logistic laws are affine images and sums of it.

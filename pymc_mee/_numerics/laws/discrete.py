@@ -6,13 +6,13 @@ from scipy.special import betaln, expit, gammaln, xlog1py, xlogy
 
 from pymc_mee._numerics.laws.base import CubeMap, Tilted
 from pymc_mee._numerics.laws.discrete_maps import EQUAL_LOG_MASS, CountMap, DiscreteMap
-from pymc_mee._numerics.laws.family import Family, quietly
+from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._utils.typing import Array
 
 _DROWNED = 1e-7  # of the mean: a smaller point keeps under nine digits as an offset from it
 
 
-class Binomial(Family):
+class Binomial(FamilyLaw):
     """The binomial law, Bernoulli's where `n` is 1."""
 
     @quietly
@@ -50,7 +50,7 @@ class Binomial(Family):
         return CountMap(log_mass, self.lower[0], self.upper[0], self._typical_values())
 
 
-class Poisson(Family):
+class Poisson(FamilyLaw):
     """The Poisson law."""
 
     def __init__(self, mu: ArrayLike) -> None:
@@ -79,7 +79,7 @@ class Poisson(Family):
         )
 
 
-class FiniteSupport(Family):
+class FiniteSupport(FamilyLaw):
     """A law on real points ``(size, count)``, in any order, with weights that may be zero.
 
     Its `center` is the mean, unless that dwarfs most of the mass.

@@ -12,7 +12,7 @@ from pymc_mee._utils.typing import Array
 quietly = np.errstate(all="ignore")
 
 
-class Family(Law):
+class FamilyLaw(Law):
     """Independent entries, each with its own values of the constructor's arguments."""
 
     parameters: tuple[Array, ...]

@@ -6,13 +6,13 @@ from numpy.typing import ArrayLike
 from pymc_mee._numerics.laws.base import CubeMap, Law, Tilted
 from pymc_mee._numerics.laws.composite import Product
 from pymc_mee._numerics.laws.discrete_maps import DiscreteMap
-from pymc_mee._numerics.laws.family import Family
+from pymc_mee._numerics.laws.family import FamilyLaw
 from pymc_mee._numerics.laws.uniform import Uniform
 from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array
 
 
-class Exact(Family):
+class Exact(FamilyLaw):
     """All mass at `center`: the noise of an exact balance."""
 
     def __init__(self, center: ArrayLike) -> None:
@@ -29,7 +29,7 @@ class Exact(Family):
         return DiscreteMap(self.center[:, None], np.zeros(1))
 
 
-class OneSided(Family):
+class OneSided(FamilyLaw):
     """The slack of an inequality: one end is infinite, and there is no entropy.
 
     Tilts that push towards the finite end, zero included, cost nothing; the others are barred.

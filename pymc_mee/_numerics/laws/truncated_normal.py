@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri, roots_legendre
 
 from pymc_mee._numerics.laws.base import CubeMap, Tilted
-from pymc_mee._numerics.laws.family import Family, quietly
+from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._numerics.laws.line_map import LineMap
 from pymc_mee._numerics.laws.uniform import Uniform
 from pymc_mee._utils.typing import Array
@@ -53,7 +53,7 @@ def _moments(slope: Array, low: Array, high: Array) -> tuple[Array, Array, Array
     return log_integral, sign * mean, variance
 
 
-class TruncatedNormal(Family):
+class TruncatedNormal(FamilyLaw):
     """A normal law cut to (`lower`, `upper`). Either end may be infinite."""
 
     @quietly

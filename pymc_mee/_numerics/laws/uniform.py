@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from pymc_mee._numerics.laws.base import CubeMap, Tilted
 from pymc_mee._numerics.laws.cube_maps import BoxMap
-from pymc_mee._numerics.laws.family import Family, quietly
+from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array
 
@@ -147,7 +147,7 @@ def _chunk_moments(u: Array) -> tuple[Array, Array, Array]:
     return moments
 
 
-class Uniform(Family):
+class Uniform(FamilyLaw):
     """Uniform between finite ends."""
 
     def __init__(self, lower: ArrayLike, upper: ArrayLike) -> None:

@@ -12,9 +12,11 @@ from pymc_mee._numerics.dual.face import LawFace, face_direction
 from pymc_mee._numerics.dual.feasibility import Conflict, find_conflict, proven_conflict
 from pymc_mee._numerics.dual.newton import Descent
 from pymc_mee._numerics.dual.terms import LinearTerm
+from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
 from pymc_mee._numerics.integration.methods import method_for, new_integrator, resumed_within
+from pymc_mee._numerics.integration.particles import Particles
 from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError, OutgrownError
@@ -36,7 +38,7 @@ from pymc_mee._utils.monitor import (
 from pymc_mee._utils.threads import THREADED_ORDER, serial_blas
 from pymc_mee._utils.typing import Array
 
-_ROUGHEST = 5e-3  # the default tolerance gives way to this where the budget cannot reach it
+_ROUGHEST = Particles.default_tolerance  # the default gives way to this if it is out of reach
 _FEASIBILITY_ONLY = 0.02  # the tolerance for blocks of a problem that is already infeasible
 _EXACT_BASIS = 1e-11  # a basis that drops less than this serves any noise
 _NARROWER_NOISE = 100  # any other serves noise this many times narrower than it was made for
@@ -156,7 +158,7 @@ class BlockSolver:
                 point = head_start(noise.outcome, baseline, weights, term, monitor.tick)
         observed = problem.observed[rows]
         balances = point.dual.balances if point else Balances(observed, baseline, noise, weights)
-        default = max((integrator.default_tolerance for integrator in integrators), default=1e-6)
+        default = max([Cubature.default_tolerance, *(x.default_tolerance for x in integrators)])
         adaptation = Adaptation(
             balances, block.rows, term, integrators, self.tolerance or default, monitor
         )

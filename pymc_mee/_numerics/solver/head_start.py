@@ -24,6 +24,7 @@ _MOST_STEPS = 30
 _CLOSING = 0.25  # the share of the last decrement that a correction may leave
 _CLOSE = 0.3  # a decrement whose correction leaves one Newton step to go
 _WORSE = 2.0  # the loss of all rows, over the sample's, that shows it to be unlike them
+_LARGEST_SAMPLE = 0.25  # of the rows; with more, its solve costs about what it saves
 
 
 def head_start(
@@ -35,7 +36,7 @@ def head_start(
     if len(weights) < enough or not isinstance(design, np.ndarray) or term.law.groups:
         return None
     rows, counts = _sample(design, outcome.width)
-    if len(rows) > len(weights) / 4:
+    if len(rows) > _LARGEST_SAMPLE * len(weights):
         return None
     few = Balances(
         np.zeros(len(rows)), baseline[rows], Expansion(outcome.take(rows)), weights[rows] * counts

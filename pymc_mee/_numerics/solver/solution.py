@@ -14,6 +14,8 @@ from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.ensemble import Ensemble
 from pymc_mee._utils.typing import Array, Matrix
 
+LEAST_SPARE = 1e-12  # of 1 − h: keeps the residual of a row that is fully absorbed finite
+
 
 class BlockCurvature(NamedTuple):
     """One block's Hessian, and what links it to the parameters."""
@@ -132,7 +134,7 @@ class Solution:
     @cached_property
     def left_out_pull(self) -> Array:
         """λ·d / (1 − h): to first order, the shift in each observation that would undo its pull."""
-        return self.multipliers * self.noise_variance / np.maximum(1 - self.leverage, 1e-12)
+        return self.multipliers * self.noise_variance / np.maximum(1 - self.leverage, LEAST_SPARE)
 
     @cached_property
     def noise_divergence(self) -> Array:
