@@ -134,4 +134,4 @@ if __name__ == "__main__":
     use_cpu_time(True)
     for table in (beside_ana_cont, accuracy):
         print(f"\n{table.__doc__}\n")
-        print_table(table(int(sys.argv[1]) if len(sys.argv) > 1 else 20))
+        print_table(table(int(sys.argv[1]) if len(sys.argv) > 1 else 40))
