@@ -10,6 +10,7 @@ from scipy import linalg
 from pymc_mee._numerics.laws import Exact, Law
 from pymc_mee._numerics.laws.moments import MomentNoise
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.typing import Array, Label
 
 _DEPENDENT = 1e-10  # the length that a unit column keeps beside the others, if it adds nothing
@@ -58,6 +59,11 @@ class Instruments:
 
     def repeated(self, counts: Array) -> "Instruments":
         return replace(self, counts=counts)
+
+    def for_values(self, name: str, values: Array) -> "Instruments":
+        """Return the same instruments for observations of which more are missing."""
+        columns = embed(self.basis, self.present, values.size)
+        return Instruments.of(name, columns.reshape(*values.shape, -1), values, str)
 
     def of_values(self, values: Array) -> Array:
         """Return the moments of one value for each observation."""

@@ -21,7 +21,7 @@ from pymc_mee._plots.panels import (
 )
 from pymc_mee._plots.selection import COLOURS, Coords, Names, estimation_of, read_of
 from pymc_mee._results.fit import Fit
-from pymc_mee._results.goodness import standardized
+from pymc_mee._results.prediction.folds import measured_rows
 from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE, random_generator
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
@@ -49,7 +49,8 @@ def plot_noise(
     Residuals that trace a pattern or leave the law mark a wrong curve. A mean of Q* close to its
     bound marks an observation that even the ensemble can barely meet. Restrictions and missing
     observations have neither. A panel draws intervals for at most 300 observations. A likelihood
-    has no noise law, and shows only its deviance residuals.
+    has no noise law, and shows only its deviance residuals, by class for a choice. A variable with
+    instruments shows only its residuals.
 
     Parameters
     ----------
@@ -81,35 +82,27 @@ def plot_noise(
     """
     estimation = estimation_of(fit)
     solution, rng = estimation.solution, random_generator(estimation.seed)
-    estimation.description.require_observations("plot_noise", "Use plot_predictions.")
-    law, noisy, is_additive = (
-        solution.problem.noise,
-        solution.problem.noisy,
-        estimation.description.is_additive,
-    )
+    description, law = estimation.description, solution.problem.noise
     outputs, with_ensemble = Outputs(fit, var_names, coords, x), ENSEMBLE in read_of(of)
+    noisy = outputs.of_rows(measured_rows(estimation), lambda _, first: first) > 0
     outputs.rows = {name: rows for name, rows in outputs.rows.items() if noisy[rows.values].any()}
     if not outputs.rows:
         raise ModelError("There is no noise to plot: these balances are exact or inequalities.")
-    bounded = np.isfinite(law.upper - law.lower)[noisy & is_additive].all()
+    bounded = np.isfinite(law.upper - law.lower)[
+        solution.problem.noisy & description.is_additive & ~description.is_moment
+    ].all()
     reference = "bounds" if bounded else "reference, 99%"
-    residuals = solution.problem.observed - (curve := fit._source(ESTIMATE).curve)
-    if not is_additive.all():
-        residuals = np.where(is_additive, residuals, standardized(solution.problem, curve))
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         axis, rows = outputs.place(name, entry, noisy)
         if not len(rows):
             return Panel([], axis.label, _NOISE_LABEL)
-        if name in estimation.description.likelihoods:
-            marks = [points("residual", _RESIDUAL, axis.values, residuals[rows])]
-            return Panel(
-                marks,
-                axis.label,
-                "deviance residual",
-                axis.ticks,
-                remark=outputs.remark(name, rows),
-            )
+        residuals = points("residual", _RESIDUAL, axis.values, outputs.residuals[rows])
+        remark = outputs.remark(name, rows)
+        if name in description.likelihoods or name in description.instruments:
+            label = "deviance residual" if name in description.likelihoods else _NOISE_LABEL
+            return Panel([residuals], axis.label, label, axis.ticks, remark=remark)
+        rows = rows - outputs.entries.slices[name].start + description.rows.slices[name].start
         some = _thinned(len(rows))
         own, width = law.take(rows[some]), float(np.clip(150 / len(some), 1, 7))
         tilt = np.broadcast_to(solution.noise_tilt[rows[some]], (_DRAWS, len(some)))
@@ -128,8 +121,7 @@ def plot_noise(
                 intervals("trunk", _TILTED, trunk, width=0.7 * width, alpha=0.5),
                 points("mean", _MEAN, axis.values, solution.noise_mean[rows]),
             ]
-        marks.append(points("residual", _RESIDUAL, axis.values, residuals[rows]))
-        return Panel(marks, axis.label, _NOISE_LABEL, axis.ticks, remark=outputs.remark(name, rows))
+        return Panel([*marks, residuals], axis.label, _NOISE_LABEL, axis.ticks, remark=remark)
 
     colours = {
         reference: GREY,
@@ -156,7 +148,8 @@ def plot_multipliers(
 ) -> PlotCollection:
     """Plot λ for each balance. The largest in size are the observations that shape P* most.
 
-    A negative λ pulls the curve up, and a positive one pushes it down.
+    A negative λ pulls the curve up, and a positive one pushes it down. A choice shows λ for the
+    log probability of each class, which is its expected count less the observed one.
 
     Parameters
     ----------
@@ -185,8 +178,12 @@ def plot_multipliers(
     >>> mee.plot_multipliers(fit)  # doctest: +SKIP
     """
     description, outputs = estimation_of(fit).description, Outputs(fit, var_names, coords, x)
-    present = description.uninstrumented.weights > 0
-    multipliers = description.by_observation(estimation_of(fit).solution.multipliers)
+    present = outputs.of_rows(description.uninstrumented.weights, lambda _, first: first) > 0
+    weight = estimation_of(fit).weight.noise
+    multipliers = outputs.of_rows(
+        description.by_observation(estimation_of(fit).solution.multipliers),
+        lambda k, _: weight * (fit.fitted[k].values - description.observations[k].comparable),
+    )
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         axis, rows = outputs.place(name, entry, present)

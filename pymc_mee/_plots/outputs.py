@@ -1,7 +1,7 @@
 """Where each observation is drawn: in which panel, and at which place along its x axis."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +10,10 @@ import pandas as pd
 import xarray as xr
 from arviz_base import rcParams
 from pytensor.graph.basic import Variable
+from scipy.special import kl_div
 
 from pymc_mee._graphs.traversal import sources
+from pymc_mee._model.layout import Layout
 from pymc_mee._plots.panels import Ticks
 from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, narrow
 from pymc_mee._results.export.datatree import constant_data
@@ -48,23 +50,58 @@ class Outputs:
             estimation.description.uninstrumented,
             coords,
         )
-        self._whole = self._description.rows.dataset(np.arange(self._description.rows.size))
-        self._x = _by_variable(x, list(self._description.observations))
+        observations = self._description.observations
+        # An entry is a row of the problem, but a choice has one for each class.
+        self.entries = Layout(
+            {k: x.comparable.shape for k, x in observations.items()}, self._description.axes
+        )
+        self.observed = self.entries.join({k: x.comparable for k, x in observations.items()})
+        self.classed = [k for k, x in self._description.likelihoods.items() if x.n_classes]
+        self._whole = self.entries.dataset(np.arange(self.entries.size))
+        self._x = _by_variable(x, list(observations))
         self._across: dict[str, list[Hashable]] = {}  # the dims that tell outputs apart
-        self.rows: dict[str, xr.DataArray] = {}  # the flat row of each observation
+        self.rows: dict[str, xr.DataArray] = {}  # the flat entry of each observation
         data = constant_data(self._description, estimation.scales)
         for name in map(str, choose(self._whole, var_names, coords).data_vars):
-            if getattr(self._description.likelihoods.get(name), "n_classes", 0):
-                raise ModelError(
-                    f"'{name}' has a mean for each class, which lies on no one axis. Leave it out "
-                    "of `var_names`, and plot the draws of `sample` with arviz.plot_ppc_dist."
-                )
             if self._x.get(name) is None:
                 self._x[name] = self._only_predictor(name, data)
             located = self._with_x(self._whole[name], data)
-            along = _runs_along(located)
+            along = _runs_along(self._by_unit(located))
             self._across[name] = [dim for dim, n in located.sizes.items() if n > 1 and dim != along]
             self.rows[name] = narrow(located, coords)
+
+    def of_rows(self, values: Array, of_classes: Callable[[str, Array], Array]) -> Array:
+        """Return values by entry. A choice gets them from its name and its units' first rows."""
+        parts = self._description.rows.split(values)
+        first = self._description.units.split(values[self._description.first_rows])
+        return self.entries.join(
+            parts | {k: of_classes(k, first[k][..., None]) for k in self.classed}
+        )
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The estimate's residuals; for a likelihood, those of the deviance."""
+        description, estimate = self._description, self._fit._source(ESTIMATE)
+        curve = estimate.observed_curve
+        residuals = description.observed - curve
+        if description.likelihoods:
+            problem = self._fit._estimation.solution.problem
+            own = self._fit._estimation.description.rows.split(
+                standardized(problem, estimate.curve)
+            )
+            parts = description.rows.split(residuals) | {k: own[k] for k in description.likelihoods}
+            residuals = description.rows.join(parts)
+
+        def of_classes(name: str, _: Array) -> Array:
+            counts, means = description.observations[name].comparable, estimate.means[name]
+            return np.copysign(np.sqrt(2 * np.abs(kl_div(counts, means))), counts - means)
+
+        return self.of_rows(residuals, of_classes)
+
+    def classes(self, name: str) -> xr.DataArray:
+        """Return the number of each class of a choice, along its last dim."""
+        labels = self._whole[self._whole[name].dims[-1]]
+        return labels.copy(data=np.arange(labels.size))
 
     def locate(self, variable: xr.DataArray, data: xr.Dataset) -> xr.DataArray:
         """Place and narrow predictions of an observed variable, given the data behind them."""
@@ -117,11 +154,20 @@ class Outputs:
         """The squared residuals of the estimate in noise sds, and NaN on rows without noise."""
         problem = self._fit._estimation.solution.problem
         residuals = standardized(problem, self._fit._source(ESTIMATE).curve)
-        return np.where(problem.noisy, residuals**2, np.nan)
+        return self.of_rows(
+            np.where(problem.noisy, residuals**2, np.nan),
+            lambda name, _: self.entries.split(self.residuals**2)[name].sum(axis=-1, keepdims=True),
+        )
+
+    def _by_unit(self, variable: xr.DataArray) -> xr.DataArray:
+        """Drop the dim of a choice's classes, along which no output runs."""
+        if variable.name not in self.classed:
+            return variable
+        return variable.isel({variable.dims[-1]: 0}, drop=True)
 
     def _only_predictor(self, name: str, data: xr.Dataset) -> str | None:
         """Return the only `pm.Data` in the mean, if it orders the observations."""
-        description, rows = self._description, self._whole[name]
+        description, rows = self._description, self._by_unit(self._whole[name])
         used = sources([description.observations[name].curve])
         inputs = [str(k) for k, x in data.items() if description.data[str(k)] in used and x.ndim]
         if len(inputs) != 1 or not rows.ndim:
@@ -133,10 +179,10 @@ class Outputs:
 
     def _with_x(self, variable: xr.DataArray, data: xr.Dataset) -> xr.DataArray:
         """Attach the place of each entry, if `x` gives one, with its label as an attribute."""
-        name = str(variable.name)
+        name, whole, variable = str(variable.name), variable, self._by_unit(variable)
         x = self._x[name]
         if x is None:
-            return variable
+            return whole
         values: Array | xr.DataArray
         if not isinstance(x, str):
             label, values = getattr(x, "name", None) or "x", self._aligned(x, variable)
@@ -150,7 +196,7 @@ class Outputs:
                 f"`x` has shape {values.shape}, but '{name}' has shape {variable.shape}. Give one "
                 "value for each, or the name of a pm.Data variable."
             )
-        return variable.assign_coords({_X: places}).assign_attrs(x=str(label))
+        return whole.assign_coords({_X: places}).assign_attrs(x=str(label))
 
     def _aligned(self, x: Any, variable: xr.DataArray) -> Array:
         """Pair an array with the fitted rows, or with new ones, by any labels that it has."""

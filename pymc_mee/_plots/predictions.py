@@ -94,7 +94,7 @@ def plot_predictions(
     given = set(map(answer_of, trees.values()))
     if wanted == [ENSEMBLE] and given - {BAYES}:
         wanted = []
-    count = int(np.clip(_MAX_NUMBERS // estimation.description.rows.size, *_DRAWS))
+    count = int(np.clip(_MAX_NUMBERS // outputs.entries.size, *_DRAWS))
     for answer in wanted:
         if answer not in given:
             trees[unused(SERIES[answer], trees)] = fit.predict(
@@ -113,7 +113,7 @@ def plot_predictions(
                 f"The predictions of '{series}' have none of the variables "
                 f"{', '.join(map(repr, bands))}. Predict with the same model."
             )
-    curve, observed = _estimated_means(fit), estimation.description.uninstrumented.observed
+    curve, observed = outputs.entries.join(fit._source(ESTIMATE).means), outputs.observed
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         rows = of_output(outputs.rows[name], entry)
@@ -134,24 +134,6 @@ def plot_predictions(
     )
 
 
-def _estimated_means(fit: Fit) -> Array:
-    """Return the mean of each observation at the estimate, on the rows that `Outputs` counts."""
-    estimation, estimate = fit._estimation, fit._source(ESTIMATE)
-    description = estimation.description.uninstrumented
-    if not (description.likelihoods or estimation.description.instruments):
-        return estimate.curve
-    theta = np.nan_to_num(fit._uncertainty.estimate.theta)
-    means = description.means(
-        description.trace_curve(estimation.scales)(theta[None])[0], estimation.scales
-    )
-    return description.rows.join(
-        {
-            k: means[k] if means[k].shape == x.shape else np.nan
-            for k, x in description.observations.items()
-        }
-    )
-
-
 def _summarize(
     trees: Mapping[str, xr.DataTree], name: str, ci_prob: float, outputs: Outputs
 ) -> dict[str, list[xr.DataArray]]:
@@ -162,6 +144,9 @@ def _summarize(
         if not groups:
             continue
         draws, inputs = tree[groups[0]].to_dataset()[name], _GROUPS[groups[0]]
+        if name in outputs.classed and dims[-1] not in draws.dims:  # a class becomes its indicators
+            classes = outputs.classes(name)
+            draws = (draws == classes).where(draws.notnull()).rename(name)
         if set(draws.dims) != {*SAMPLE_DIMS, *dims}:
             raise ModelError(
                 f"The predictions of '{name}' have the dims {draws.dims}, and need "

@@ -11,6 +11,7 @@ from pymc_mee._fitting.record import Estimation
 from pymc_mee._graphs.tracing import Trace
 from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.laws import Law
+from pymc_mee._results.moments import fitted_means
 from pymc_mee._results.uncertainty.scales import ScaleUncertainty
 from pymc_mee._results.uncertainty.stderr import Uncertainty
 from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE
@@ -37,6 +38,26 @@ class Source:
         if self.uncertainty is None:
             return self.estimation.solution.fitted
         return self.uncertainty.linear.values
+
+    @property
+    def observed_curve(self) -> Array:
+        """`curve`, with a row for each observation where instruments gave it only moments."""
+        description, scales = self.estimation.description, self.estimation.scales
+        if not description.instruments:
+            return self.curve
+        plain = description.uninstrumented
+        if self.uncertainty is not None:
+            theta = np.nan_to_num(self.uncertainty.estimate.theta)
+            return plain.trace_curve(scales)(theta[None])[0]
+        means = fitted_means(self.estimation)
+        own = {name: means[name] for name in description.instruments}
+        return plain.rows.join(description.rows.split(self.curve) | own)
+
+    @property
+    def means(self) -> dict[str, Array]:
+        """The mean of each observed variable on that curve."""
+        description = self.estimation.description.uninstrumented
+        return description.means(self.observed_curve, self.estimation.scales)
 
     @property
     def _scales(self) -> ScaleUncertainty | None:

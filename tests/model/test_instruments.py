@@ -125,8 +125,21 @@ def test_what_moments_cannot_give_is_refused():
         with pytest.raises(mee.ModelError, match=message):
             fit_of(**options)
     with pytest.raises(mee.ModelError, match="only the moments"):
-        fit_of().loo()
+        fit_of().sensitivity()
     with pm.Model() as model:
         mee.Balance("y", pm.Normal("level"), noise=3, observed=Y, instruments=Z)
     with pytest.raises(mee.ModelError, match="no logp"):
         model.copy().logp()
+
+
+@pytest.mark.parametrize("of", ["ensemble", "estimate"])
+def test_observations_are_held_out_of_the_moments(of):
+    observed, folds, expected = np.where(np.arange(R) == 5, np.nan, Y), np.arange(R) % 3, 0 * Y
+    for fold in range(3):
+        kept = (folds != fold) & ~np.isnan(observed)
+        gain = np.linalg.pinv(Z[kept] @ np.linalg.lstsq(Z[kept], X[kept])[0])
+        expected[folds == fold] = X[folds == fold] @ gain @ Y[kept]
+    fit, expected[5] = fit_of(observed=observed), np.nan
+    assert_allclose(fit.loo(folds, of=of).predicted["y"], expected, atol=1e-6)
+    table = mee.compare({"IV": fit}, of=of, folds=folds, draws=20, random_seed=0)
+    assert_allclose(table["rmse"], np.sqrt(np.nanmean((Y - expected) ** 2)), rtol=1e-6)

@@ -1,4 +1,4 @@
-"""Counts and instruments in the plots: on the scale of the data, or refused."""
+"""Counts, choices and instruments in the plots, on the scale of the data."""
 
 import numpy as np
 import pymc as pm
@@ -45,3 +45,30 @@ def test_instruments_show_a_curve_and_a_multiplier_for_each_observation():
         fit = mee.fit()
     assert_allclose(every(mee.plot_predictions(fit, of="estimate"), "curve"), fit.fitted["y"])
     assert_allclose(every(mee.plot_multipliers(fit), "point"), fit.multipliers["y"])
+    assert_allclose(every(mee.plot_noise(fit), "residual"), Y - fit.fitted["y"])
+
+
+def of_class(collection, visual, at):
+    artists = collection.viz[visual]["choice"].isel(choice_dim_1=at).dropna("series")
+    artist = artists.values[-1]
+    return artist.get_offsets().T if hasattr(artist, "get_offsets") else artist.get_data()
+
+
+def test_a_choice_shows_each_class_beside_other_variables():
+    chosen = np.random.default_rng(1).integers(3, size=len(X))
+    expected = sm.MNLogit(chosen, sm.add_constant(X)).fit(disp=False)
+    with pm.Model():
+        x = pm.Data("x", X)
+        a, b = (pm.math.concatenate([[0], pm.Normal(k, 0, 300, shape=2)]) for k in "cd")
+        pm.Categorical("choice", logit_p=a + b * x[:, None], observed=chosen)
+        pm.Normal("y", pm.Normal("level", 0, 300), 5, observed=Y)
+        fit = mee.fit()
+    shares, is_last = expected.predict()[:, 2], chosen == 2
+    predictions = mee.plot_predictions(fit, of="estimate")
+    assert_allclose(of_class(predictions, "curve", 2), [X, shares], atol=1e-4)
+    assert_allclose(of_class(predictions, "mean", 2)[1], shares, atol=0.1)
+    assert_allclose(of_class(mee.plot_multipliers(fit), "point", 2)[1], shares - is_last, atol=1e-4)
+    noise = mee.plot_noise(fit)
+    deviance = sum(np.sum(of_class(noise, "residual", at)[1] ** 2) for at in range(3))
+    assert_allclose(deviance, -2 * expected.llf)
+    assert_allclose(every(noise, "mean"), Y - Y.mean(), atol=1e-3)

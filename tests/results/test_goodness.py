@@ -70,3 +70,21 @@ def test_names_stay_text_in_html():
     assert "<script>" not in html
     assert "&lt;script&gt;&amp;" in html
     assert "No single curve fits" in html
+
+
+def test_choices_are_tested_by_their_calibration():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=400)
+    with pm.Model() as model:
+        chosen = pm.Data("chosen", np.zeros(len(x), int))
+        a, b = (pm.math.concatenate([[0], pm.Normal(k, 0, 10, shape=2)]) for k in "ab")
+        pm.Categorical("y", logit_p=a + b * x[:, None], observed=chosen)
+
+    def p_value(bend):
+        utility = np.column_stack([0 * x, x + bend * (x**2 - 1), 2 * x])
+        choices = (utility + rng.gumbel(size=utility.shape)).argmax(axis=1)
+        chosen.set_value(choices.astype(chosen.dtype))
+        return mee.fit(model, progressbar=False).goodness_of_fit().loc["y", "p_value"]
+
+    assert 0.35 < np.mean([p_value(0) for _ in range(30)]) < 0.65
+    assert p_value(1.5) < 1e-3

@@ -78,20 +78,20 @@ class FitEntrant:
 
     def __init__(self, source: Source) -> None:
         estimation = source.estimation
-        self.estimation, description = estimation, estimation.description
+        self.estimation, description = estimation, estimation.description.uninstrumented
         self.rows, self.has_likelihoods = description.units, bool(description.likelihoods)
         self.observed = self.rows.join(
             {k: _as_numbers(x) for k, x in description.observations.items()}
         )
         self.measured = measured_rows(estimation)[description.first_rows]
         self._refitter = Refitter(source, refit_scales=bool(description.scales))
-        self.is_slow = self._refitter.refit_scales
-        self.held_fixed = [] if self.is_slow else description.automatic
+        self.is_slow = self._refitter.is_slow
+        self.held_fixed = [] if self._refitter.refit_scales else description.automatic
 
     def predict(
         self, units: Array, count: int, rng: np.random.Generator, with_logp: bool
     ) -> Prediction:
-        whole = self.estimation.description
+        whole = self._refitter.description
         source, rows = self._refitter.without(whole.rows_of(units)), whole.first_rows[units]
         curve = source.trace(
             whole, [pt.broadcast_to(x.curve, x.shape) for x in whole.observations.values()]
@@ -101,7 +101,7 @@ class FitEntrant:
         draws += source.noise(lambda scales: whole.noise(scales, additive=True).take(rows))(
             drawn, rng
         )
-        mean = (source.curve + source.estimation.solution.problem.noise.center)[rows]
+        mean = (source.observed_curve + whole.noise(source.estimation.scales, True).center)[rows]
         for name, likelihood in whole.likelihoods.items():
             span = self.rows.slices[name]
             own = (units >= span.start) & (units < span.stop)

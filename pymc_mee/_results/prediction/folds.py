@@ -11,6 +11,7 @@ from pymc_mee._fitting.record import Estimation
 from pymc_mee._fitting.solve_model import solve_model
 from pymc_mee._model.layout import Layout
 from pymc_mee._model.row_labels import read_row_labels
+from pymc_mee._numerics.solver import solve
 from pymc_mee._numerics.solver.omission import Omission
 from pymc_mee._results.source import Source
 from pymc_mee._results.uncertainty.stderr import Uncertainty
@@ -23,16 +24,10 @@ DEFAULT_FOLDS = 10
 
 def measured_rows(estimation: Estimation) -> Array:
     """Return which rows can be held out: those that are present and are no restrictions."""
-    estimation.description.require_observations(
-        "Cross-validation", "Judge it by `goodness_of_fit`."
-    )
-    measured = estimation.solution.problem.noisy
-    if not measured.any():
-        raise ModelError(
-            "There is nothing to hold out: every balance is exact or an inequality, and such "
-            "restrictions are kept in each fold. Give the measurements a positive noise."
-        )
-    return measured
+    description = estimation.description
+    parts = description.rows.split(estimation.solution.problem.noisy)
+    parts |= {k: ~np.isnan(description.observations[k].values) for k in description.instruments}
+    return description.uninstrumented.rows.join(parts) > 0
 
 
 def assign_folds(
@@ -64,11 +59,21 @@ def assign_folds(
 
 
 class Refitter:
-    """Fits a model without some rows, at the full data's scales or with those set afresh."""
+    """Fits a model without some rows, at the full data's scales or with those set afresh.
+
+    Rows are those of `description`, which has one for each observation behind any moments.
+    """
 
     def __init__(self, source: Source, refit_scales: bool) -> None:
+        if not measured_rows(source.estimation).any():
+            raise ModelError(
+                "There is nothing to hold out: every balance is exact or an inequality, and such "
+                "restrictions are kept in each fold. Give the measurements a positive noise."
+            )
         self._source, self.estimation = source, source.estimation
         self.refit_scales = refit_scales and bool(source.estimation.scales)
+        self.description = source.estimation.description.uninstrumented
+        self.is_slow = self.refit_scales or bool(source.estimation.description.instruments)
 
     @cached_property
     def omission(self) -> Omission:
@@ -79,7 +84,7 @@ class Refitter:
         """Return the same answer from the fit without `rows`."""
         full, uncertainty = self.estimation, self._source.uncertainty
         try:
-            if self.refit_scales:
+            if self.is_slow:
                 refit = self._from_scratch(rows)
                 return Source(refit, uncertainty and Uncertainty.of(refit))
             refit = replace(full, solution=self.omission.without(rows))
@@ -90,13 +95,23 @@ class Refitter:
             return Source(refit, Uncertainty.of(refit, estimate))
         except (ConvergenceError, ModelError) as error:
             others = f" and {len(rows) - 1:,} more" if len(rows) > 1 else ""
-            error.args = (f"Without {full.description.rows.label(rows[0])}{others}: {error}",)
+            error.args = (f"Without {self.description.rows.label(rows[0])}{others}: {error}",)
             raise
 
     def _from_scratch(self, rows: Array) -> Estimation:
-        full, description = self.estimation, self.estimation.description
+        full, description = self.estimation, self.description.without(rows)
+        description = description.with_instruments(
+            {
+                name: own.for_values(name, description.observations[name].values)
+                for name, own in full.description.instruments.items()
+            }
+        )
+        if not self.refit_scales:
+            problem = description.problem(full.scales, full.weight.noise)
+            solution = solve(problem, tol=full.tol, seed=full.seed, time_limit=full.time_limit)
+            return replace(full, description=description, solution=solution)
         return solve_model(
-            description.without(rows),
+            description,
             weight=full.weight.rule or full.weight,
             tol=full.tol,
             seed=full.seed,

@@ -81,11 +81,12 @@ def cross_validate(
     executor: Executor | None,
 ) -> CrossValidation:
     """Predict each measured row from the fit without its fold."""
-    estimation = source.estimation
-    description = estimation.description
-    layout, refitter = description.units, Refitter(source, refit_scales)
-    first = description.first_rows
-    measured, blocks = measured_rows(estimation)[first], refitter.omission.block_of_row[first]
+    estimation, refitter = source.estimation, Refitter(source, refit_scales)
+    description = refitter.description
+    layout, first = description.units, description.first_rows
+    measured, blocks = measured_rows(estimation)[first], np.zeros(len(first), int)
+    if not estimation.description.instruments:
+        blocks = refitter.omission.block_of_row[first]
     if folds is None:
         folds = layout.size + 1 if _is_affordable(refitter, blocks[measured]) else DEFAULT_FOLDS
     held_out = assign_folds(folds, layout, measured, blocks, rng)
@@ -123,7 +124,7 @@ def _as_recorded(estimation: Estimation, name: str, means: Array) -> Array:
 
 def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
     """Whether to solve once for each of the rows that lie in `blocks`."""
-    if refitter.refit_scales:
+    if refitter.is_slow:
         return len(blocks) <= _WITH_SCALES
     curve = refitter.estimation.solution.problem.curve
     small = not curve.factors and curve.n_parameters <= _SMALL
@@ -132,12 +133,12 @@ def _is_affordable(refitter: Refitter, blocks: Array) -> bool:
 
 def _predict(refitter: Refitter, units: Array) -> tuple[Array, Array]:
     """Return the places of some units among all the flat means, and their held-out values."""
-    description = refitter.estimation.description
+    description = refitter.description
     rows = description.rows_of(units)
     source = refitter.without(rows)
     if not description.likelihoods:
-        return rows, source.curve[rows]
-    means = description.means(source.curve, source.estimation.scales)
+        return rows, source.observed_curve[rows]
+    means = source.means
     held = description.units.split(np.isin(np.arange(description.units.size), units))
     flags = [np.repeat(held[name], x.size // held[name].size) for name, x in means.items()]
     places = np.flatnonzero(np.concatenate(flags))
