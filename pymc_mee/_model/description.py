@@ -232,15 +232,14 @@ class Description:
     def trace(self, tensors: Sequence[Variable], scales: Scales) -> Trace:
         """Return tensors as a function of θ."""
         latents = self.latents.values()
-        shapes = [x.shape for x in latents]
-        return trace(tensors, [x.rv for x in latents], self.givens(scales), shapes=shapes)
+        rvs, shapes = [x.rv for x in latents], [x.shape for x in latents]
+        return trace(tensors, rvs, self.givens(scales), shapes=shapes, operators=True)
 
     def trace_with_scales(self, tensors: Sequence[Variable]) -> Trace:
         """Return tensors as a function of θ followed by the flat scales."""
         parts: list[Latent | Scale] = [*self.latents.values(), *self.scales.values()]
-        return trace(
-            tensors, [x.rv for x in parts], self.overrides, shapes=[x.shape for x in parts]
-        )
+        rvs, shapes = [x.rv for x in parts], [x.shape for x in parts]
+        return trace(tensors, rvs, self.overrides, shapes=shapes, operators=True)
 
     def trace_curve(self, scales: Scales) -> Trace:
         """Return φ, with one entry for each row."""

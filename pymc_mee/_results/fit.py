@@ -14,7 +14,7 @@ from pymc_mee._fitting.record import Estimation
 from pymc_mee._results.entropies import normalized_entropy
 from pymc_mee._results.export.datatree import sample_tree
 from pymc_mee._results.export.saved import scales_dataset
-from pymc_mee._results.export.text import MAX_ROWS, Report, report
+from pymc_mee._results.export.text import MAX_ROWS, Report, overview, report
 from pymc_mee._results.goodness import goodness_table
 from pymc_mee._results.moments import EnsembleMoments, fitted_means, free_moments
 from pymc_mee._results.prediction.loo import CrossValidation, cross_validate
@@ -39,6 +39,7 @@ from pymc_mee._utils.arguments import (
     check_share,
     random_generator,
 )
+from pymc_mee._utils.operators import Operator
 
 
 class Fit:
@@ -595,6 +596,8 @@ class Fit:
     @cached_property
     def _report(self) -> Report:
         uncertainty, variables = self._uncertainty, self._variables
+        if isinstance(uncertainty.linear.design, Operator):
+            return overview(variables)
         errors = uncertainty.errors(variables, count=MAX_ROWS)
         table = summary_table(variables, uncertainty.estimate.theta, errors, self._moments)
         return report(uncertainty, table, variables.layout.size)

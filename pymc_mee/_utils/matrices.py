@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import sparse
 
+from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.threads import THREADED_ORDER, on_threads
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -15,7 +16,8 @@ _MAX_DENSITY = 0.1  # above which BLAS on the whole matrix beats sparse products
 
 
 def dense(matrix: Matrix) -> Array:
-    """Return a dense or sparse matrix as an array."""
+    """Return any matrix as an array."""
+    matrix = written_out(matrix)
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
@@ -26,7 +28,9 @@ def is_worth_sparse(shape: Sequence[int], nonzeros: float) -> bool:
 
 
 def best_storage(matrix: Matrix) -> Matrix:
-    """Return a matrix as CSR if it is large and mostly zero, else as an array."""
+    """Return a matrix as CSR if it is large and mostly zero, else as an array. Operators stay."""
+    if isinstance(matrix, Operator):
+        return matrix
     if sparse.issparse(matrix):
         nonzeros = matrix.nnz
     else:
@@ -39,6 +43,13 @@ def embed(matrix: Matrix, rows: Array, height: int) -> Matrix:
     """Return a taller matrix that has `matrix` in the sorted `rows`, and zeros elsewhere."""
     if len(rows) == height:
         return matrix
+    if isinstance(matrix, Operator):
+        back = matrix.T
+        return Operator(
+            (height, matrix.shape[1]),
+            lambda x: np.bincount(rows, matrix @ x, height),
+            lambda y: back @ y[rows],
+        )
     if sparse.issparse(matrix):
         counts = np.zeros(height + 1, matrix.indptr.dtype)
         counts[rows + 1] = np.diff(matrix.indptr)
@@ -58,7 +69,7 @@ def thread_runs(matrix: Array) -> list[slice]:
 
 def times_columns(matrix: Matrix, columns: Array) -> Array:
     """Return ``matrix @ columns``, on threads if the matrix is large."""
-    if sparse.issparse(matrix) or matrix.size < 2 * _THREAD_NUMBERS:
+    if not isinstance(matrix, np.ndarray) or matrix.size < 2 * _THREAD_NUMBERS:
         return matrix @ columns
     product = np.empty((len(matrix), *columns.shape[1:]))
     on_threads(

@@ -1,11 +1,13 @@
 """The constant matrix through which some parameters enter a tape's outputs.
 
 A small one comes from forward derivatives along every parameter. A large one is carried through
-the linear instructions as a sum of sparse or dense parts.
+the linear instructions as a sum of sparse or dense parts. Where some instructions are operators,
+their results count as further columns, and the design is a chain of them and of such matrices.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,10 @@ from scipy import sparse
 
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.pruning import Needed
-from pymc_mee._graphs.tracing.tape import Dot, Tape, check_size, used_columns
+from pymc_mee._graphs.tracing.tape import Dot, Tape, check_size, is_operator, used_columns
 from pymc_mee._utils.indexing import as_slice
 from pymc_mee._utils.matrices import embed, is_worth_sparse
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 # Up to this many numbers a step, dense tangents cost less than the bookkeeping of sparse ones.
@@ -102,11 +105,61 @@ def _merge(placed: Sequence[tuple[Any, _Part]], height: int, columns: Array) -> 
     return merged
 
 
+class _Chain:
+    """Operators in turn. Each reads sums of matrices times the parameters and earlier results."""
+
+    def __init__(self, n_parameters: int) -> None:
+        self.starts = [0, n_parameters]  # of the columns that stand for each of those values
+        self._operators: list[Operator] = []
+        self._reads: list[dict[int, Operator]] = []
+
+    def read(self, matrix: Matrix) -> None:
+        """Take the matrix that gives the next operator's input, or at last the outputs."""
+        matrix, terms = sparse.csr_array(matrix), {}
+        for value, span in enumerate(map(slice, self.starts, self.starts[1:])):
+            if (own := matrix[:, span]).nnz:
+                terms[value] = _product_with(own)
+        self._reads.append(terms or {0: Operator.of(matrix[:, : self.starts[1]])})
+
+    def add(self, operator: Operator) -> Array:
+        """Return the columns of an operator's results."""
+        self._operators.append(operator)
+        self.starts.append(self.starts[-1] + operator.shape[0])
+        return np.arange(*self.starts[-2:])
+
+    def forward(self, vector: Array) -> Array:
+        values = [vector]
+        for terms, operator in zip(self._reads, [*self._operators, None], strict=True):
+            read = reduce(np.add, (term @ values[at] for at, term in terms.items()))
+            values.append(read if operator is None else operator @ read)
+        return values[-1]
+
+    def adjoint(self, vector: Array) -> Array:
+        pulls = {len(self._reads): vector}
+        for value in range(len(self._reads), 0, -1):
+            if (pull := pulls.pop(value, None)) is None:
+                continue
+            if value < len(self._reads):
+                pull = self._operators[value - 1].adjoint(pull)
+            for at, term in self._reads[value - 1].items():
+                pulls[at] = pulls[at] + term.adjoint(pull) if at in pulls else term.adjoint(pull)
+        return pulls[0]
+
+
+def _product_with(matrix: Matrix) -> Operator:
+    """Return a CSR matrix as an operator, which is quicker where the matrix is diagonal."""
+    if matrix.shape == (matrix.nnz,) * 2 and (diagonal := matrix.diagonal()).all():
+        scaled: Any = np.asarray if (diagonal == 1).all() else partial(np.multiply, diagonal)
+        return Operator(matrix.shape, scaled, scaled)
+    return Operator.of(matrix)
+
+
 def _propagate(tape: Tape, outputs: Array, needed: Needed, parameters: Array) -> Matrix:
     """Carry the Jacobian forward in parts, so that a data matrix is never multiplied or copied."""
     every = np.arange(len(parameters))
     seed = embed(sparse.eye_array(len(every), format="csr"), parameters, tape.n_parameters)
     known = {0: (np.arange(tape.n_parameters), [_Part(seed, every)])}
+    chain = _Chain(len(every))
 
     def gather(ids: Array) -> list[tuple[Any, _Part]]:
         placed = []
@@ -129,10 +182,17 @@ def _propagate(tape: Tape, outputs: Array, needed: Needed, parameters: Array) ->
         elif step.is_linear:
             terms = [(merged(gather(ids), len(ids)), weights) for ids, weights in step.terms()]
             parts = [part.scale(weights) for own, weights in terms for part in own]
+        elif is_operator(step):
+            chain.read(_merge(gather(step.ids), len(step.ids), np.arange(chain.starts[-1])))
+            parts = [_Part(sparse.eye_array(len(rows), format="csr"), chain.add(step.function))]
         else:
             continue
         known[block] = rows, merged([(slice(None), part) for part in parts], len(rows))
-    return _merge(gather(outputs), len(outputs), every)
+    matrix = _merge(gather(outputs), len(outputs), np.arange(chain.starts[-1]))
+    if chain.starts[-1] == len(every):
+        return matrix
+    chain.read(matrix)
+    return Operator((len(outputs), len(every)), chain.forward, chain.adjoint)
 
 
 def design_matrix(tape: Tape, outputs: Array, needed: Needed, parameters: Array) -> Matrix:
@@ -141,7 +201,8 @@ def design_matrix(tape: Tape, outputs: Array, needed: Needed, parameters: Array)
     if not count or not len(outputs):
         return np.zeros((len(outputs), count))
     elements = tape.n_parameters + len(outputs) + sum(len(rows) for _, rows, _ in needed)
-    if count * elements > DENSE_TANGENTS_PER_STEP * len(needed):
+    is_large = count * elements > DENSE_TANGENTS_PER_STEP * len(needed)
+    if is_large or any(is_operator(step) for *_, step in needed):
         return _propagate(tape, outputs, needed, parameters)
     others = np.setdiff1d(np.arange(tape.n_parameters), parameters, assume_unique=True)
     program = Program(tape, outputs, others, parameters, needed)

@@ -14,6 +14,7 @@ from pymc_mee._graphs.tracing.evaluator import FactorParameters, TermEvaluator
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.separation import Shares, remainder, separate
 from pymc_mee._graphs.tracing.trace import Trace
+from pymc_mee._numerics.dual.sparse_gram import iterated_if_costly
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.prior import Prior
 from pymc_mee._numerics.problem import Curve, Linear
@@ -42,7 +43,11 @@ def split_curve(
     belongs to no term.
     """
     require_checks(trace, prior, parameter_label)
-    labels = trace.coupling.terms(prior.groups, ~prior.closed_form)
+    if trace.is_implicit and prior.closed_form.all() and not prior.groups:
+        labels = np.full(prior.size, UNCOUPLED)
+    else:
+        trace = trace.unrolled
+        labels = trace.coupling.terms(prior.groups, ~prior.closed_form)
     own = labels[: prior.size]
     affine = np.zeros(prior.size, bool)
     if len(candidates := np.flatnonzero(prior.closed_form & (own != UNCOUPLED))):
@@ -112,6 +117,8 @@ class _Splitter:
                 )
                 baseline[rows[at]] += evaluate.offset
                 factors.append(evaluate.factor(rows[at]))
+        if not (factors or law.groups):
+            design = iterated_if_costly(design)
         curve = Curve(baseline, Linear(free, law, design), tuple(factors), self.parameter_label)
         return curve, _matches(curve, points, values, usable)
 

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from scipy import sparse
 
-from pymc_mee._graphs.tracing.tape import CONSTANT, Dot, Map, Tape, check_size
+from pymc_mee._graphs.tracing.tape import CONSTANT, Call, Dot, Map, Tape, check_size
+from pymc_mee._utils.operators import FACTORABLE, Operator, is_imaging
 from pymc_mee._utils.typing import Array, Matrix
 
 # Above this many nonzeros, a matrix is applied column by column and not repeated along a diagonal.
 MAX_KRONECKER = 4_000_000
+_MOST_UNROLLED = 2**17  # entries of a map that is written out, though an operator would do
 
 
 @dataclass(slots=True)
@@ -190,6 +192,11 @@ def _without_constant_results(function: Any, values: Sequence[Value], result: Sy
     return apply(np.where, decisive != 0, result, np.array(outcome))
 
 
+def is_worth_operator(value: Value, entries: int) -> bool:
+    """Whether a linear map of a value, with this many nonzeros, is better kept as its products."""
+    return type(value) is Symbolic and value.tape.takes_operators and entries > _MOST_UNROLLED
+
+
 def _empty_rows(matrix: Matrix) -> Array:
     if sparse.issparse(matrix):
         return np.flatnonzero(np.diff(matrix.indptr) == 0)
@@ -200,12 +207,15 @@ def _empty_rows(matrix: Matrix) -> Array:
 
 
 def matvec(matrix: Matrix, vector: Value) -> Value:
-    """Multiply a vector by a constant float matrix, dense or CSR without stored zeros."""
+    """Multiply a vector by a constant float matrix, dense, CSR without stored zeros or implicit."""
     if type(vector) is not Symbolic or not matrix.shape[0]:
         return matrix @ constants_of(vector)
     if vector.constants is not None:
         free = np.flatnonzero(vector.ids != CONSTANT)
-        return apply(np.add, matvec(matrix[:, free], vector[free]), matrix @ vector.constants)
+        own = matrix.T[free].T if isinstance(matrix, Operator) else matrix[:, free]
+        return apply(np.add, matvec(own, vector[free]), matrix @ vector.constants)
+    if isinstance(matrix, Operator):
+        return Symbolic(vector.tape, vector.tape.record(Call(matrix, vector.ids), matrix.shape[0]))
     ids = vector.tape.record(Dot(matrix, vector.ids), matrix.shape[0])
     empty = _empty_rows(matrix)
     if not len(empty):
@@ -224,6 +234,18 @@ def _to_csr(matrix: Matrix) -> Matrix:
     return matrix
 
 
+class ByColumns(Operator):
+    """A matrix applied to each column of another, which alone leaves them independent."""
+
+    @staticmethod
+    def repeating(matrix: Matrix, width: int) -> "ByColumns":
+        return ByColumns(
+            (matrix.shape[0] * width, matrix.shape[1] * width),
+            lambda x: (matrix @ x.reshape(-1, width)).ravel(),
+            lambda y: (matrix.T @ y.reshape(-1, width)).ravel(),
+        )
+
+
 def matmul(left: Value, right: Value) -> Value:
     """Multiply two matrices, of which a constant one may be sparse."""
     if left.shape[1] != right.shape[0]:
@@ -237,7 +259,12 @@ def matmul(left: Value, right: Value) -> Value:
         return left @ right
     width = right.shape[1]
     if width == 1:
+        is_vast = left.size > MAX_KRONECKER and min(left.shape) > FACTORABLE  # so never copy it
+        if is_vast and is_imaging(left) and right.tape.takes_operators:
+            left = Operator.of(left)
         return matvec(left, right[:, 0])[:, None]
+    if is_worth_operator(right, left.size * width):
+        return matvec(ByColumns.repeating(left, width), right.reshape(-1)).reshape((-1, width))
     if left.size * width > MAX_KRONECKER and left.size > width:
         return stack([matvec(left, right[:, column]) for column in range(width)]).transpose()
     check_size(left.size * width)

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import sparse
 
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 MAX_ELEMENTS = 200_000_000  # 1.6 GB of ids
@@ -109,7 +110,10 @@ class Dot:
 
 @dataclass(slots=True)
 class Call:
-    """A function from ``(len(ids), N)`` to ``(size, N)`` of which nothing else is known."""
+    """A function from ``(len(ids), N)`` to ``(size, N)`` that may mix all its inputs.
+
+    It is a black box, unless it is an `Operator` on a tape that is otherwise linear.
+    """
 
     function: Callable[[Array], Array]
     ids: Array
@@ -124,6 +128,11 @@ class Call:
 
 
 type Instruction = Map | Dot | Call
+
+
+def is_operator(instruction: Instruction) -> bool:
+    """Whether an instruction is a linear map without a matrix."""
+    return type(instruction) is Call and isinstance(instruction.function, Operator)
 
 
 def used_columns(matrix: Matrix) -> Array:
@@ -151,7 +160,8 @@ def check_size(elements: int, instructions: int = 0) -> None:
         raise ModelError(
             f"The model is too large to trace: the limits are {MAX_ELEMENTS:,} intermediate values "
             f"that depend on the parameters and {MAX_INSTRUCTIONS:,} operations, counting every "
-            "step of a scan. Use matrix products in place of broadcast sums, or fewer steps."
+            "step of a scan. Use matrix products in place of broadcast sums, or fewer steps. A "
+            "large image must enter the mean linearly, with independent priors in closed form."
         )
 
 
@@ -173,6 +183,7 @@ class Tape:
 
     def __init__(self, n_parameters: int, *, is_log_density: bool = False) -> None:
         self.n_parameters, self.is_log_density = n_parameters, is_log_density
+        self.takes_operators = False  # in place of large matrices
         self.checks: list[Check] = []
         self.instructions: list[Any] = [None]
         self.starts = [0, n_parameters]

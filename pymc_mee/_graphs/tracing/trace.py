@@ -1,9 +1,9 @@
 """Evaluate PyTensor graphs without compiling them: once, or at many parameter values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -22,20 +22,32 @@ from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
 from pymc_mee._graphs.tracing.rules.opaque import PointByPoint, call_batched, probe_shapes
 from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
-from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, concatenate, constants_of, ids_of
-from pymc_mee._graphs.tracing.tape import CONSTANT, Tape
+from pymc_mee._graphs.tracing.symbolic import (
+    ByColumns,
+    Symbolic,
+    Value,
+    concatenate,
+    constants_of,
+    ids_of,
+)
+from pymc_mee._graphs.tracing.tape import CONSTANT, Tape, is_operator
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import best_storage, embed
+from pymc_mee._utils.operators import MANY_UNKNOWNS
 from pymc_mee._utils.typing import Array, Matrix
 
 NO_PARAMETERS = np.empty(0, int)
+_FEW_OUTPUTS = 100  # whose slopes come from the adjoint, one by one
+_MOST_REPEATED = 2**32  # inputs times outputs of a matrix that is repeated for each column
 
 
 class Trace:
     """Tensors as a function of one flat vector of parameters, with the data frozen."""
 
-    def __init__(self, tape: Tape, values: Sequence[Value]) -> None:
-        self.tape = tape
+    def __init__(
+        self, tape: Tape, values: Sequence[Value], unroll: Callable[[], "Trace"] | None = None
+    ) -> None:
+        self.tape, self._unroll = tape, unroll
         self.shapes: list[tuple[int, ...]] = [value.shape for value in values]
         flat = concatenate([value.reshape(-1) for value in values]) if values else np.empty(0)
         self.size: int = flat.size
@@ -53,7 +65,33 @@ class Trace:
     @cached_property
     def is_affine(self) -> bool:
         """Whether all outputs are affine in all parameters together."""
-        return all(instruction.is_linear for _, _, instruction in self.needed)
+        return all(step.is_linear or is_operator(step) for *_, step in self.needed)
+
+    @cached_property
+    def _operators(self) -> list[Any]:
+        return [step.function for *_, step in self.needed if is_operator(step)]
+
+    @property
+    def is_implicit(self) -> bool:
+        """Whether the outputs are affine through operators, and best left without a matrix."""
+        if not (self._unroll and self._operators and self.is_affine):
+            return False
+        # Products from one side leave small independent blocks, as in a regression of many outputs.
+        own = [x for x in self._operators if type(x) is ByColumns]
+        is_one_side = len(own) == len(self._operators) and (
+            len(own) == 1 or sum(x.shape[1] for x in own) <= self.n_parameters
+        )
+        return not is_one_side or sum(math.prod(x.shape) for x in own) > _MOST_REPEATED
+
+    @property
+    def unrolled(self) -> "Trace":
+        """The same with a matrix for each operator, which shows what interacts with what."""
+        return self._unrolled if self._unroll and self._operators else self
+
+    @cached_property
+    def _unrolled(self) -> "Trace":
+        assert self._unroll is not None
+        return self._unroll()
 
     @cached_property
     def coupling(self) -> Coupling:
@@ -91,8 +129,10 @@ class Trace:
 
         The result may share memory with the data, and must not be written to.
         """
+        if self.size <= _FEW_OUTPUTS and self.is_implicit:
+            return np.eye(self.size) @ self.design(np.arange(self.n_parameters))
         with np.errstate(all="ignore"):
-            return self._jacobian(np.asarray(theta, float))
+            return self.unrolled._jacobian(np.asarray(theta, float))
 
     @cached_property
     def _program(self) -> Program:
@@ -143,17 +183,20 @@ def trace(
     *,
     shapes: Sequence[Any] | None = None,
     is_log_density: bool = False,
+    operators: bool = False,
 ) -> Trace:
     """Record `outputs` as a function of `parameters`, flattened and joined in that order.
 
     `shapes` are the parameters' own, and default to those that the graph declares. In a log
-    density, a distribution whose parameters are out of their range gives −inf.
+    density, a distribution whose parameters are out of their range gives −inf. With `operators`,
+    large linear maps of many parameters are recorded whole.
     """
     outputs, known = _variables(outputs), _known(givens)
     if shapes is None:
         shapes = evaluate([pt.as_tensor(parameter.shape) for parameter in parameters], givens)
     ends = [0, *accumulate(int(math.prod(shape)) for shape in shapes)]
     tape = Tape(ends[-1], is_log_density=is_log_density)
+    tape.takes_operators = operators and tape.n_parameters > MANY_UNKNOWNS
     symbols = {
         parameter: Symbolic(tape, np.arange(start, end).reshape(shape))
         if end > start
@@ -168,7 +211,8 @@ def trace(
             values = _as_one_call(outputs, symbols, known)
     if any(np.iscomplexobj(value) for value in values if type(value) is not Symbolic):
         raise ModelError("The model has complex values. Take their real part or modulus.")
-    return Trace(tape, values)
+    unroll = partial(trace, outputs, parameters, givens, shapes=shapes)
+    return Trace(tape, values, unroll if tape.takes_operators else None)
 
 
 @dataclass

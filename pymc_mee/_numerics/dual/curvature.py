@@ -2,22 +2,35 @@
 
 F Fᵀ is Cov(φ) and d is the noise's variance. With more rows than columns, the Woodbury identity
 turns H⁻¹ into a ridge regression on F. Exact balances, whose d is 0, remain as a Schur complement.
+Where F is an operator, conjugate gradients need only its products.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
+from scipy.optimize import brentq
 
 from pymc_mee._numerics.dual.factorizations import LEAST_SPREAD, Ridge, SemidefiniteGram
+from pymc_mee._numerics.dual.iterative import Iteration, conjugate_gradients
 from pymc_mee._numerics.dual.sparse_gram import SparseGram
+from pymc_mee._utils.errors import ConvergenceError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 _SPARSE_FLOOR = 1e-10  # the variance lent to an exact balance, as a share of its row's
 _FILLED = 10  # a Gram matrix that takes this many times the products of the other is avoided
+
+# Residuals of an iterative solve, relative to its right-hand side
+STEP, DRAW, _PRECISE = 0.1, 0.01, 1e-6
+_EXACT_UNIT = 1e-4  # the variance, as a share of its row's, that is the unit of an exact balance
+_MOST_ITERATIONS, _BEFORE_FACTORS = 5000, 1000
+_MANY = 16  # right-hand sides or exact balances, for which factors are quicker if they can be had
+_TINY, _EDGE = 1e-300, 1e-12  # keep a logarithm finite, and a mean leverage off 0 and 1
+_PROBED_ROWS, _FEWEST_PROBES, _MOST_PROBES = 2**17, 2, 16  # a trace errs as 1 / √(rows × probes)
 
 
 @dataclass
@@ -32,11 +45,17 @@ class Curvature(ABC):
 
     @staticmethod
     def of(matrix: Matrix, scale: Array, diagonal: Array, hard: Array, unit: Array) -> "Curvature":
+        if isinstance(matrix, Operator):
+            return OperatorCurvature(matrix, scale, diagonal, hard, unit)
         kind = SparseCurvature if sparse.issparse(matrix) else DenseCurvature
         return kind(matrix, scale, diagonal, hard, unit)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def within(self, tolerance: float) -> "Curvature":
+        """Return the same H, whose solves may leave this relative residual if that saves work."""
+        return self
 
     @abstractmethod
     def solve(
@@ -59,8 +78,8 @@ class Curvature(ABC):
     @property
     def row_variance(self) -> Array:
         """The diagonal of F Fᵀ."""
-        if sparse.issparse(self.matrix):
-            return self.matrix.power(2) @ self.scale**2
+        if not isinstance(self.matrix, np.ndarray):
+            return self.matrix**2 @ self.scale**2
         return np.einsum("ij,ij,j->i", self.matrix, self.matrix, self.scale**2)
 
     def times(self, columns: Array) -> Array:
@@ -197,3 +216,108 @@ class SparseCurvature(Curvature):
         return float(
             self._gram.log_det() - 2 * np.log(self._row_weight[self._row_weight > 0]).sum()
         )
+
+
+@dataclass
+class OperatorCurvature(Curvature):
+    """Conjugate gradients on I + AAᵀ, for A = D^(−1/2) F, whose spectrum clusters at 1.
+
+    Leverages and the determinant are estimated from random probes, which are always the same.
+    """
+
+    tolerance: float = _PRECISE
+    precise: "OperatorCurvature | None" = None  # the original, which keeps any factors
+
+    def within(self, tolerance: float) -> Curvature:
+        return replace(self, tolerance=tolerance, precise=self.precise or self)
+
+    @cached_property
+    def _row_weight(self) -> Array:
+        variance = self.diagonal.copy()
+        if (rows := np.flatnonzero(self.hard)).size:
+            spread = self.matrix[rows] ** 2 @ self.scale**2 + (LEAST_SPREAD * self.unit[rows]) ** 2
+            variance[rows] = np.maximum(variance[rows], _EXACT_UNIT * spread)
+        return 1 / np.sqrt(variance)
+
+    @cached_property
+    def _factored(self) -> Curvature:
+        if self.precise is not None:
+            return self.precise._factored
+        return Curvature.of(self.matrix.written, self.scale, self.diagonal, self.hard, self.unit)
+
+    def _iterate(self, rhs: Array, allowed: float) -> Iteration:
+        weight, variance, matrix = self._row_weight, self.scale**2, self.matrix
+        hard = np.flatnonzero(self.hard)
+        lacking = 1 - np.fmax(self.diagonal[hard] * weight[hard] ** 2, _SPARSE_FLOOR / _EXACT_UNIT)
+
+        def times(vector: Array) -> Array:
+            product = weight * matrix.forward(variance * matrix.adjoint(weight * vector))
+            product += vector
+            product[hard] -= lacking * vector[hard]
+            return product
+
+        most = _BEFORE_FACTORS if matrix.is_factorable else _MOST_ITERATIONS
+        run = conjugate_gradients(times, rhs, allowed, most)
+        if not (run.converged or matrix.is_factorable):
+            raise ConvergenceError(
+                f"Conjugate gradients did not converge in {most:,} iterations: the noise is too "
+                "small against the priors' spread for a model of this size. Check the noise, or "
+                "use narrower priors, a smaller `entropy_weight` or a coarser grid."
+            )
+        return run
+
+    def solve(
+        self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
+    ) -> tuple[Array, Array]:
+        if max(rhs.shape[1], self.hard.sum()) > _MANY and self.matrix.is_factorable:
+            return self._factored.solve(rhs, shift, rounding)
+        weight, scale = self._row_weight[:, None], self.scale[:, None]
+        solution = weight * rhs
+        sizes = np.linalg.norm(solution, axis=0)
+        if shift is not None:  # A magnifies it, and the solve takes that back
+            solution += weight * (self.matrix @ (scale * shift))
+            sizes = np.hypot(sizes, np.linalg.norm(shift, axis=0))
+        for column, size in zip(solution.T, sizes, strict=True):
+            if not (run := self._iterate(column, self.tolerance * size)).converged:
+                return self._factored.solve(rhs, shift, rounding)
+            column[:] = run.solution
+        solution *= weight
+        return solution, scale * (self.matrix.T @ solution) - (0.0 if shift is None else shift)
+
+    def _probes(self, size: int, rng: np.random.Generator) -> Array:
+        count = np.clip(_PROBED_ROWS // len(self.diagonal), _FEWEST_PROBES, _MOST_PROBES)
+        return rng.choice([-1.0, 1.0], (count, size)).T
+
+    def leverage(self) -> Array:
+        """Fit simulated data: a row's fitted value has variance h, and its residual 1 − h."""
+        rng, used = np.random.default_rng(0), np.isfinite(self.diagonal) & (self.diagonal > 0)
+        if not used.any():
+            return 1.0 * (self.diagonal == 0)
+        noise, shift = (self._probes(size, rng) for size in self.matrix.shape)
+        sd = np.sqrt(np.where(used, self.diagonal, 0))[:, None]
+        solution, inner = self.within(DRAW).solve(sd * noise, shift)
+        fitted = (self.matrix @ (self.scale[:, None] * inner))[used]
+        noise, sd, residuals = noise[used], sd[used], (sd * solution)[used]
+        # The log variance of each row given the others. It differs among rows as far as that
+        # exceeds the probes' own scatter.
+        spread = np.subtract(*(np.log(np.sum(x**2, axis=1) + _TINY) for x in (fitted, residuals)))
+        spread *= 1 - min(2 * special.polygamma(1, noise.shape[1] / 2) / (spread.var() + _TINY), 1)
+        odds = spread - np.log(self.diagonal[used])
+        # A ratio of a few squares is biased, and Hutchinson's estimate of the mean is not.
+        mean = np.clip(np.mean(fitted * noise / sd), _EDGE, 1 - _EDGE)
+        bias = brentq(
+            lambda x: special.expit(odds - x).mean() - mean, odds.min() - 50, odds.max() + 50
+        )
+        leverage = 1.0 * (self.diagonal == 0)
+        leverage[used] = special.expit(odds - bias)
+        return leverage
+
+    def log_det(self) -> float:
+        """Estimate it by Lanczos quadrature (Ubaru, Chen and Saad), smoothly in the scales."""
+        used, means = np.isfinite(self.diagonal), []
+        for probe in self._probes(len(used), np.random.default_rng(0)).T[:_FEWEST_PROBES] * used:
+            # The quadrature's error is about the square of the solve's.
+            if not (run := self._iterate(probe, _PRECISE**0.75 * np.linalg.norm(probe))).converged:
+                return self._factored.log_det()
+            means.append(run.mean_log())
+        return float(used.sum() * np.mean(means) - 2 * np.log(self._row_weight[used]).sum())

@@ -19,6 +19,7 @@ from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, spar
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.expansion import expansions
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
+from pymc_mee._utils.operators import written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 EPS = float(np.finfo(float).eps)
@@ -267,6 +268,7 @@ def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tu
     """Return F = [design @ root, ...] as a matrix and a scale for its columns."""
     if len(designs) == 1 and roots[0].ndim == 1:
         return designs[0], roots[0]
+    designs = list(map(written_out, designs))
     blocks = [
         times_root(design, sparse.csr_array(root) if _stays_sparse(design, root) else root)
         for design, root in zip(designs, roots, strict=True)
@@ -285,7 +287,7 @@ def _stays_sparse(design: Matrix, root: Matrix) -> bool:
 
 
 def _absolute_product(matrix: Matrix, vector: Array, transposed: bool = False) -> Array:
-    if sparse.issparse(matrix):
+    if not isinstance(matrix, np.ndarray):
         return abs(matrix.T if transposed else matrix) @ vector
     pieces = list(row_chunks(*matrix.shape))
     if transposed:

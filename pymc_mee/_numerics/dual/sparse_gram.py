@@ -11,10 +11,12 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import linalg, sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import cg, splu
+from scipy.sparse.linalg import splu
 
 from pymc_mee._numerics.dual.arrowhead import Arrowhead
+from pymc_mee._numerics.dual.iterative import conjugate_gradients
 from pymc_mee._utils.matrices import runs
+from pymc_mee._utils.operators import Operator, is_imaging
 from pymc_mee._utils.typing import Array, Matrix
 
 _SMALL = 200  # an order below which dense factors are quickest, whatever the pattern
@@ -23,6 +25,18 @@ _MOST_ITERATIONS, _MOST_COLUMNS = 1000, 8
 _COLUMNS_AT_ONCE = 256
 _FULL = 0.1  # the share of filled entries from which sparse factors save nothing
 _CONVERGED = 1e-13  # the relative residual at which iteration is as good as factors
+_SAMPLED = 200_000  # entries of the first rows, which show whether a pattern is an arrowhead
+_THICK = 4  # entries in a mean row and column, from which a Gram matrix outgrows its root
+
+
+def iterated_if_costly(design: Matrix) -> Matrix:
+    """Return a design as an operator if its Gram matrix would cost more than many products."""
+    if not is_imaging(design) or min(design.shape) <= _ITERATIVE:
+        return design
+    if design.nnz < _THICK * max(design.shape):
+        return design
+    first = sparse.csc_array(design[: max(design.shape[0] * _SAMPLED // design.nnz, _SMALL)])
+    return design if Arrowhead.of(first[:, np.diff(first.indptr) > 0]) else Operator.of(design)
 
 
 class SparseGram:
@@ -58,14 +72,19 @@ class SparseGram:
         if self._arrowhead is not None:
             return self._arrowhead.solve(rhs)
         if self._iterates and rhs.shape[1] <= _MOST_COLUMNS:
-            jacobi = sparse.diags_array(1 / self._matrix.diagonal())
+            unit = np.sqrt(self._matrix.diagonal())
             runs = [
-                cg(self._matrix, column, rtol=_CONVERGED, maxiter=_MOST_ITERATIONS, M=jacobi)
-                for column in rhs.T
+                conjugate_gradients(
+                    lambda x: self._matrix @ (x / unit) / unit,
+                    column,
+                    _CONVERGED * np.linalg.norm(column),
+                    _MOST_ITERATIONS,
+                )
+                for column in rhs.T / unit
             ]
-            self._iterates = not any(failed for _, failed in runs)
+            self._iterates = all(run.converged for run in runs)
             if self._iterates:
-                return np.column_stack([solution for solution, _ in runs])
+                return np.column_stack([run.solution / unit for run in runs])
         return self._factors[0](rhs)
 
     def inverse_form(self, rows: Matrix) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg, sparse
 from scipy.optimize import nnls
 
-from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.curvature import STEP, Curvature
 from pymc_mee._numerics.dual.dual import DualPoint, Move
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import times_root
@@ -35,7 +35,8 @@ def newton_step(point: DualPoint) -> Step:
     rounding = point.rounding if balances.noiseless.any() else None
     idle = _idle_inequalities(point)
     curvature = point.curvature(idle, _DAMPING if balances.inequalities.size else 0.0)
-    solution, inner = curvature.solve(rhs, rounding=rounding)
+    rough = curvature if balances.inequalities.size else curvature.within(STEP)
+    solution, inner = rough.solve(rhs, rounding=rounding)
 
     working = ~np.isin(balances.inequalities, idle)
     rows, sign = balances.inequalities[working], balances.sign[working]
@@ -72,7 +73,7 @@ def reconciling_step(point: DualPoint) -> Move:
     shift = np.zeros((len(curvature.scale), 1))
     pulls = [times_root(gap, root) for gap, root in zip(mismatch, point.roots, strict=True)]
     shift[: sum(map(len, pulls)), 0] = -np.concatenate([np.zeros(0), *pulls])
-    solution, inner = curvature.solve(-point.gradient[:, None], shift)
+    solution, inner = curvature.within(STEP).solve(-point.gradient[:, None], shift)
     return _with_images(point, curvature, solution, inner, mismatch)
 
 
@@ -117,7 +118,7 @@ def _with_images(
 
 def _stiff_columns(design: Matrix, root: Matrix, curvature: Curvature, sample: slice) -> Array:
     """Flag the entries of s whose own variation moves φ by more than the noise."""
-    if sparse.issparse(design) or sparse.issparse(root):
+    if not isinstance(design, np.ndarray) or sparse.issparse(root):
         return np.zeros(design.shape[1], bool)
     precision = 1 / np.where(curvature.hard[sample], np.inf, curvature.diagonal[sample])
     reach = np.einsum("i,ij,ij->j", precision, design[sample], design[sample])

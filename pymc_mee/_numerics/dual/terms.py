@@ -8,6 +8,7 @@ from scipy import sparse
 
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.laws.base import Law
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 _LARGEST_DENSE_ROOT = 1000
@@ -83,9 +84,11 @@ class LinearTerm(Term):
     def extent(self, rows: Array) -> Array:
         design, law = self.design[rows], self.law
         lower, upper = np.clip([law.lower - law.center, law.upper - law.center], -_FAR, _FAR)
+        spread = np.sqrt(design**2 @ law.scale**2)
+        if isinstance(design, Operator):  # whose signs are not known
+            return np.array(np.broadcast_arrays(spread, -_FAR, _FAR))
         rising = (design + abs(design)) / 2
         falling = design - rising
-        spread = np.sqrt(design**2 @ law.scale**2)
         return np.array(
             [spread, rising @ lower + falling @ upper, rising @ upper + falling @ lower]
         )

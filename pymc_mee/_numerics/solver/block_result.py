@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.curvature import DRAW, Curvature
 from pymc_mee._numerics.dual.dual import EPS, DualPoint
 from pymc_mee._numerics.integration.integrator import Resources
 from pymc_mee._numerics.integration.stack import factor_moments, split_roots
@@ -19,6 +19,7 @@ from pymc_mee._numerics.solver.ensemble import TiltedFactor
 from pymc_mee._numerics.solver.solution import BlockCurvature
 from pymc_mee._utils.errors import ConvergenceError, LastState, TimeLimitError
 from pymc_mee._utils.monitor import OutOfTimeError, OverBudgetError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array
 
 _KEPT_VALUES = 4e7  # floats on nodes that a result may hold; beyond that they are recomputed
@@ -95,9 +96,13 @@ def _mean_error(
     """Add the shift in the means from what is left of the balances, and from their rounding."""
     if hessian is None:
         return known
+    if isinstance(hessian.matrix, Operator) and not hessian.hard.any():
+        # A bound that needs no solve: a mean moves by at most its sd times |D^(−1/2) cause|.
+        causes = (np.abs(point.gradient) + point.rounding) / np.sqrt(hessian.diagonal)
+        return known + hessian.scale * np.linalg.norm(causes)
     signs = np.random.default_rng(0).integers(0, 2, (len(point.gradient), 3), dtype=np.int8) * 2 - 1
     causes = np.column_stack([point.gradient, signs * point.rounding[:, None]])
-    inner = hessian.solve(causes)[1]
+    inner = hessian.within(DRAW).solve(causes)[1]
     shifts = parameter_covariance(split_roots(point)[0], assessment.summaries, inner)
     return known + _SAFETY * np.abs(shifts[:, 0]) + np.linalg.norm(shifts[:, 1:], axis=1)
 

@@ -36,7 +36,7 @@ def point_estimate(estimation: Estimation) -> PointEstimate:
     """Search each nonlinear block from the ensemble's best curves."""
     solution, curve = estimation.solution, None
     if solution.problem.curve.factors:
-        curve = estimation.description.trace_curve(estimation.scales)
+        curve = estimation.description.trace_curve(estimation.scales).unrolled
     return _search(solution, curve, None, None)
 
 

@@ -4,10 +4,13 @@ from html import escape
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
-from pymc_mee._results.goodness import misfits
+from pymc_mee._fitting.record import Estimation
+from pymc_mee._results.goodness import misfits, standardized
 from pymc_mee._results.uncertainty.stderr import Uncertainty
+from pymc_mee._results.variables import FreeVariables
 
 MAX_ROWS = 20
 _MAX_SCALES = 8
@@ -38,12 +41,6 @@ class Report(NamedTuple):
 def report(uncertainty: Uncertainty, summary: pd.DataFrame, size: int) -> Report:
     """Describe a fit, given the first rows of a summary that has `size` in all."""
     estimation = uncertainty.estimation
-    description, solution = estimation.description, estimation.solution
-    tilted = size - sum(estimation.scales[name].size for name in description.scales)
-    heading = (
-        f"Maximum entropy fit ({solution.ensemble.method}); "
-        f"parameters: {tilted:,}, balances: {int((solution.problem.weights > 0).sum()):,}"
-    )
     remarks = [f"... and {size - len(summary):,} more"] if size > len(summary) else []
     wrong = misfits(estimation, uncertainty.linear).values()
     remarks += [misfit.explanation for misfit in wrong]
@@ -51,6 +48,40 @@ def report(uncertainty: Uncertainty, summary: pd.DataFrame, size: int) -> Report
     for note in notes[~notes.isin(["", *(misfit.note for misfit in wrong)])].unique():
         remarks.append(f"{', '.join(notes.index[notes == note])}: {note}.")
     remarks.append("ensemble_sd is the spread of the ensemble, not an error bar.")
+    return _framed(estimation, size, summary[_COLUMNS].round({"prior_share": 2}), remarks)
+
+
+def overview(variables: FreeVariables) -> Report:
+    """Describe a fit by variable, where even one error would take as long as a step of the fit."""
+    estimation = variables.estimation
+    solution, rows = estimation.solution, estimation.description.rows
+    table = pd.DataFrame.from_dict(
+        {
+            name: (" × ".join(map(str, x.shape)), x.min(), x.mean(), x.max())
+            for name, x in variables.layout.split(variables.at(solution.mean)).items()
+            if x.size
+        },
+        "index",
+        columns=["shape", "least estimate", "mean estimate", "greatest estimate"],
+    )
+    squares = rows.split(standardized(solution.problem, solution.fitted) ** 2)
+    remarks = [
+        f"χ²/r of '{name}' is {np.mean(squares[name][noisy]):.3g}."
+        for name, noisy in rows.split(solution.problem.noisy).items()
+        if noisy.any()
+    ]
+    remarks.append("For errors, see `stderr`, or `summary` of a Deterministic sum over a region.")
+    return _framed(estimation, variables.layout.size, table, remarks)
+
+
+def _framed(estimation: Estimation, size: int, table: pd.DataFrame, remarks: list[str]) -> Report:
+    """Add what is said of every fit."""
+    description, solution = estimation.description, estimation.solution
+    tilted = size - sum(estimation.scales[name].size for name in description.scales)
+    heading = (
+        f"Maximum entropy fit ({solution.ensemble.method}); "
+        f"parameters: {tilted:,}, balances: {int((solution.problem.weights > 0).sum()):,}"
+    )
     for name, value in estimation.scales.items():
         numbers = ", ".join(f"{x:.4g}" for x in islice(value.flat, _MAX_SCALES))
         numbers += ", ..." if value.size > _MAX_SCALES else ""
@@ -65,4 +96,4 @@ def report(uncertainty: Uncertainty, summary: pd.DataFrame, size: int) -> Report
         f"entropy {solution.entropy:.6g}, divergence {solution.divergence:.6g}, "
         f"balance residual {solution.residual:.1e}"
     )
-    return Report(heading, summary[_COLUMNS].round({"prior_share": 2}), remarks)
+    return Report(heading, table, remarks)

@@ -10,10 +10,12 @@ from pymc_mee._numerics.integration.integrand import prior_points
 from pymc_mee._numerics.laws import CubeMap
 from pymc_mee._numerics.solver import Ensemble
 from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 _HUGGING = 1.3  # sds from the mean to a bound: 1 for an exponential law and 1.73 for a uniform one
 _SHIFTED = 0.25  # that distance, as a share of the prior's
+_MOST_WRITTEN = 16  # exact rows of an operator, each of which takes a product to read
 _CANCELLED = 1e-6  # what rounding leaves of the spread of a sum that is fixed
 
 
@@ -50,7 +52,8 @@ def fixed_totals(linear: Linearization) -> Matrix:
     exact = linear.used & ~problem.noisy
     for factor in problem.curve.factors:
         exact[factor.rows] = False
-    balances = sparse.csr_array(linear.design[np.flatnonzero(exact)])
+    rows = np.flatnonzero(exact)[: _MOST_WRITTEN if isinstance(linear.design, Operator) else None]
+    balances = sparse.csr_array(written_out(linear.design[rows]))
     labels = connected_components(root != 0, directed=False)[1]
     groups = sparse.csr_array((np.ones(len(labels)), (labels, np.arange(len(labels)))))
     closed = abs(groups @ root).sum(axis=1) < _CANCELLED * (groups @ abs(root)).sum(axis=1)

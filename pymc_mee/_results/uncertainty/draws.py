@@ -3,6 +3,9 @@
 A draw outside is reflected in a weighted sum of the bounds that it breaks (the surrogate form of
 Motzkin and Schoenberg's relaxation). The mirror stands in the metric of the covariance, so exact
 totals still hold and well-measured combinations hardly move, as they would under clipping.
+
+An image breaks thousands of bounds at once, and each reflection takes two solves. Its errors are
+cut evenly on both sides, which keeps their mean, and the data then restore what they measure.
 """
 
 from functools import cached_property
@@ -13,9 +16,11 @@ from scipy import sparse
 from pymc_mee._results.uncertainty.bounds import Bounds
 from pymc_mee._results.uncertainty.sandwich import Sandwich
 from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 _MOST_REFLECTIONS = 100
+_RESTORATIONS = 2  # of an image; more change the sd of a sum over a region by under 2%
 _ROUNDING = 1e-10  # a step past a bound, in sds, that is simply clipped
 _PILOT = 64  # draws that show whether the curve bends within the error
 _STRAYING = 2.0  # how much further than its tangent a draw's curve may move
@@ -38,7 +43,7 @@ class ErrorDraws:
     @cached_property
     def _limited(self) -> Matrix:
         """The slopes of all that has limits: θ itself, then the inequalities' tangents."""
-        slopes = sparse.csr_array(self._linear.design[self._inequalities])
+        slopes = sparse.csr_array(written_out(self._linear.design[self._inequalities]))
         return sparse.vstack([sparse.eye_array(len(self.center)), slopes], "csr")
 
     @cached_property
@@ -63,10 +68,21 @@ class ErrorDraws:
         root = self._sandwich.compressed
         width = self._sandwich.n_causes if root is None else len(self.center)
         theta = np.empty((count, len(self.center)))
+        is_image = isinstance(self._linear.design, Operator) and not self._inequalities.size
+        confine = self._cut if is_image else self._fold
         for chunk in chunks(count, width):
             causes = widening * rng.standard_normal((chunk.stop - chunk.start, width)).T
-            theta[chunk] = self._fold(self._times(causes)).T + self.center
-        return np.clip(theta, self._bounds.lower, self._bounds.upper)
+            theta[chunk] = confine(self._times(causes)).T + self.center
+        return np.clip(theta, self._bounds.lower, self._bounds.upper, out=theta)
+
+    def _cut(self, errors: Array) -> Array:
+        """Keep each error within the distance to the nearer bound."""
+        room = np.minimum(-self._room[0], self._room[1])
+        cut = np.clip(errors, -room, room)
+        for _ in range(0 if np.array_equal(cut, errors) else _RESTORATIONS):
+            cut += self._linear.step(self._linear.design @ (errors - cut))
+            np.clip(cut, -room, room, out=cut)
+        return cut
 
     def _times(self, causes: Array) -> Array:
         root = self._sandwich.compressed

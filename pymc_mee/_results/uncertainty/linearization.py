@@ -19,11 +19,12 @@ import numpy as np
 from scipy import sparse
 
 from pymc_mee._fitting.record import Estimation
-from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.dual.curvature import DRAW, STEP, Curvature
 from pymc_mee._results.estimate.nearest import PointEstimate
 from pymc_mee._results.response import fitted_response, noise_root
 from pymc_mee._results.uncertainty.prior_root import prior_root
 from pymc_mee._utils.matrices import best_storage, chunks, dense
+from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 _LEAST_NOISE = 1e-14  # of the stated sd; keeps the weight of a saturated row finite
@@ -62,6 +63,11 @@ class Linearization:
             design = design.copy()
             np.nan_to_num(design.data if sparse.issparse(design) else design, False, 0, 0, 0)
         return design
+
+    @property
+    def is_iterative(self) -> bool:
+        """Whether each solve takes many products with X, as no factors can be had."""
+        return isinstance(self.design, Operator) and not self.design.is_factorable
 
     @cached_property
     def values(self) -> Array:
@@ -107,7 +113,8 @@ class Linearization:
         diagonal, hard = np.maximum(variance, (_LEAST_NOISE * noise.scale) ** 2), noise.scale == 0
         if (coupled := noise.grouped).size:
             diagonal[coupled], hard[coupled] = 0, True
-            matrix = sparse.hstack([sparse.coo_array(matrix), self.noise_root[:, coupled]])
+            matrix = sparse.coo_array(written_out(matrix))
+            matrix = sparse.hstack([matrix, self.noise_root[:, coupled]])
             scale = np.append(scale, np.ones(len(coupled)))
         diagonal[~self.used] = np.inf
         unit, exact = np.array(noise.scale), np.flatnonzero(noise.scale == 0)
@@ -173,17 +180,19 @@ class Linearization:
         noise, prior = self._pull_back(self._tilted, slopes - self.design.T @ mixed)
         return Response(noise + mixed, gap, prior)
 
-    def _push(self, curvature: Curvature, data: Array, prior: Array | None = None) -> Array:
+    def _push(
+        self, curvature: Curvature, data: Array, prior: Array | None = None, within: float = DRAW
+    ) -> Array:
         """Return K data + (I − K X) root prior."""
         size = self.root.shape[1]
         shift = np.zeros((len(curvature.scale), data.shape[1]))
         if prior is not None:
             shift[:size] = -self.prior_factor * prior
-        return self.root @ curvature.solve(data, shift)[1][:size]
+        return self.root @ curvature.within(within).solve(data, shift)[1][:size]
 
     def step(self, change: Array) -> Array:
         """Return K₀ change: the Gauss-Newton step that moves the curve by each column."""
-        return self._push(self._stated, change)
+        return self._push(self._stated, change, within=STEP)
 
     @np.errstate(all="ignore")
     def error(self, noise: Array, gap: Array, prior: Array) -> Array:

@@ -23,6 +23,7 @@ from pymc_mee._results.uncertainty.linearization import Linearization, Response
 from pymc_mee._results.uncertainty.moments import MomentErrors, moment_clusters
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 _CHUNK_NUMBERS = 2**22
@@ -30,6 +31,7 @@ _MOST_COMPRESSED, _COMPRESSED_NUMBERS = 1500, 2**25
 _EXACT_DOF_NUMBERS = 2**24  # past this work, many functions of few parameters take their dof
 _EXACT_NUMBERS = 2**26  # past this work, the errors of many functions are estimated from draws
 _PROBES, _DOF_SAMPLE = 400, 32  # such draws give each error to 4%; the dof are a sample's median
+_ITERATED_PROBES = 32  # where each takes an iterative solve
 _ABSORBED = 0.9  # the leverage from which a row's residual says too little about its noise
 _MOST_INFLATION = 1 / 0.6  # of the unbiased variance by HC3, reached at a leverage of 0.4
 _RESTORED = 0.75  # between HC2 and HC3; it brings rms stderr / rms error nearest to 1 on curves
@@ -279,8 +281,15 @@ class Sandwich:
         whole = np.linalg.qr(np.nan_to_num(np.vstack([noise, prior])), "r")
         return Compressed(whole, prior, dof)
 
+    @property
+    def n_probes(self) -> int:
+        """The number of draws of each part from which errors are estimated."""
+        return _ITERATED_PROBES if self.linear.is_iterative else _PROBES
+
     def is_costly(self, count: int) -> bool:
         """Whether the errors of `count` functions are better estimated from draws."""
+        if isinstance(self.linear.design, Operator):
+            return count > 2 * self.n_probes
         many = count > 2 * _PROBES and count * self.n_causes > _EXACT_NUMBERS
         return many and self.compressed is None
 
@@ -288,11 +297,13 @@ class Sandwich:
         """Estimate `variances` from causes of random sign (Hutchinson), at a cost free of k."""
         found, split = np.zeros((4, slopes.shape[0])), self._causes[0].shape[1]
         for part, own in enumerate([slice(split), slice(split, None)]):
-            for chunk in self.chunks(_PROBES):
+            for chunk in self.chunks(self.n_probes):
                 causes = np.zeros((self.n_causes, chunk.stop - chunk.start))
                 causes[own] = 2.0 * rng.integers(2, size=causes[own].shape, dtype=np.int8) - 1
-                found[part] += np.sum((slopes @ self.errors(causes)) ** 2, axis=1) / _PROBES
-        some = np.linspace(0, slopes.shape[0] - 1, _DOF_SAMPLE).astype(int)
+                found[part] += np.sum((slopes @ self.errors(causes)) ** 2, axis=1) / self.n_probes
+        some = np.linspace(
+            0, slopes.shape[0] - 1, 1 if self.linear.is_iterative else _DOF_SAMPLE
+        ).astype(int)
         found[2], found[3] = np.median(self.variances(slopes[some])[2]), found[0] + found[1]
         return found
 

@@ -20,6 +20,7 @@ from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
 from pymc_mee._results.uncertainty.scales import ScaleUncertainty
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 FROM_PRIOR = "holds only if the truth resembles a draw from the prior"
@@ -28,7 +29,7 @@ HELD = "held by an inequality, which the error leaves out"
 DISCRETE = "discrete"
 GIVEN_DISCRETE = "with discrete parameters held fixed"
 FLAT = "flat in the parameters"
-SAMPLED = "error estimated from random draws, to 4%"
+SAMPLED = "error estimated from random draws, to {:.0%}"
 
 MAX_COVARIANCE = 2**14  # rows of a covariance matrix: 2 GiB
 _PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 of one
@@ -186,7 +187,7 @@ class Uncertainty:
             (DISCRETE, only_stepwise),
             (GIVEN_DISCRETE, stepwise & ~only_stepwise),
             (FLAT, flat),
-            (SAMPLED, sampled),
+            (SAMPLED.format((2 * self.sandwich.n_probes) ** -0.5), sampled),
         ]
         return StandardErrors(
             np.sqrt(variance), ends[0], ends[1], share, at_bound, _joined(remarks)
@@ -195,9 +196,9 @@ class Uncertainty:
     def covariance(self, variables: FreeVariables) -> Array:
         """Return the covariance of the variables' entries."""
         size = variables.layout.size
-        if size > MAX_COVARIANCE:
+        if size > (limit := _SMALL_VARIABLE if self.linear.is_iterative else MAX_COVARIANCE):
             raise ModelError(
-                f"The covariance of {size:,} entries is past the limit of {MAX_COVARIANCE:,}. "
+                f"The covariance of {size:,} entries is past the limit of {limit:,}. "
                 "Name fewer variables in `var_names`, or a Deterministic of the entries you need."
             )
         slopes = variables.slopes(self.estimate.theta)
@@ -272,7 +273,9 @@ class Uncertainty:
         """Return whether each entry of θ moves any of the flagged rows."""
         if not rows.any():
             return np.zeros(len(self.estimate.theta), bool)
-        return rows @ (self.linear.design != 0) > 0
+        if isinstance(design := self.linear.design, Operator):
+            return (rows * np.random.default_rng(0).random(len(rows))) @ design != 0
+        return rows @ (design != 0) > 0
 
     @cached_property
     def _misfits(self) -> list[tuple[str, Array]]:
@@ -289,6 +292,8 @@ class Uncertainty:
 def _joined(remarks: Sequence[tuple[str, Array]]) -> Array:
     """Return for each entry the texts whose flag it bears."""
     texts, flags = zip(*remarks, strict=True)
-    patterns, which = np.unique(np.transpose(flags), axis=0, return_inverse=True)
+    codes = 2.0 ** np.arange(len(flags)) @ flags if len(flags) < 53 else np.transpose(flags)
+    _, first, which = np.unique(codes, axis=0, return_index=True, return_inverse=True)
+    patterns = np.transpose(flags)[first]
     notes = ["; ".join(dict.fromkeys(np.array(texts)[pattern])) for pattern in patterns]
     return np.array(notes, object)[which.ravel()]

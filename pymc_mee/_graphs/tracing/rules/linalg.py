@@ -1,5 +1,6 @@
 """Rules for matrix products, convolutions, linear solves and batches of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from scipy import sparse
 from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.tracing.interpreter import Failure, Scope, require_constant, rule
 from pymc_mee._graphs.tracing.rules.opaque import PointByPoint, call_batched, lower_opaque, perform
+from pymc_mee._graphs.tracing.rules.operators import convolved, transformed
 from pymc_mee._graphs.tracing.scalars import in_range
 from pymc_mee._graphs.tracing.symbolic import (
     Symbolic,
@@ -22,6 +24,7 @@ from pymc_mee._graphs.tracing.symbolic import (
     broadcast,
     concatenate,
     find_tape,
+    is_worth_operator,
     matmul,
     move,
     stack,
@@ -33,6 +36,7 @@ from pymc_mee._utils.typing import Array
 _DET, _EXPM, _CHOLESKY, _CHOLESKY_SOLVE = (
     op_classes("tensor.linalg", name) for name in ("Det", "Expm", "Cholesky", "CholeskySolve")
 )
+_CONVOLVE = op_classes("tensor.signal.conv", "Convolve1d", "Convolve2d")
 
 
 def _dot(left: Value, right: Value) -> Value:
@@ -54,16 +58,38 @@ def _sparse_dot(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequen
     return [_dot(*values)]
 
 
-@rule(*op_classes("tensor.signal.conv", "Convolve1d", "Convolve2d"))
+def _padded(signal: Value, kernel: Value, ndim: int, is_full: Array) -> Value:
+    """Add the zeros that make a full convolution over the last axes a valid one."""
+    for axis in range(-ndim, 0) if is_full else ():
+        lengths = list(signal.shape)
+        lengths[axis] = kernel.shape[axis] - 1
+        signal = concatenate([np.zeros(lengths), signal, np.zeros(lengths)], axis)
+    return signal
+
+
+def _as_operator(values: list[Value], ndim: int, batch: tuple[int, ...] = ()) -> Value | None:
+    """Return a large convolution with a known kernel, for a whole batch at once."""
+    kernel, signal = sorted(values[:2], key=lambda value: type(value) is Symbolic)
+    if Symbolic in (type(kernel), type(values[2])) or values[2].size > 1:
+        return None
+    if not is_worth_operator(signal, signal.size * math.prod(kernel.shape[-ndim:])):
+        return None
+    is_inside = np.less_equal(kernel.shape[-ndim:], signal.shape[-ndim:]).all()
+    if not (is_inside or values[2].item()) or not np.isfinite(kernel).all():
+        return None
+    signal = broadcast(signal, batch + signal.shape[-ndim:])
+    return convolved(_padded(signal, kernel, ndim, values[2].item()), kernel, ndim)
+
+
+@rule(*_CONVOLVE)
 def _convolve(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     if find_tape(values) is None:
         return lower_opaque(op, node, values, scope)
     require_constant(values[2])
+    if (result := _as_operator(values, op.ndim)) is not None:
+        return [result]
     kernel, signal = sorted(values[:2], key=lambda value: value.size)
-    for axis in range(signal.ndim if values[2] else 0):
-        lengths = list(signal.shape)
-        lengths[axis] = kernel.shape[axis] - 1
-        signal = concatenate([np.zeros(lengths), signal, np.zeros(lengths)], axis)
+    signal = _padded(signal, kernel, op.ndim, values[2])
     check_size(signal.size * kernel.size)
     windows = move(lambda x: sliding_window_view(x, kernel.shape), signal)
     result = _dot(windows.reshape((-1, kernel.size)), kernel.reshape(-1)[::-1])
@@ -78,6 +104,10 @@ def _fourier(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[
         return lower_opaque(op, node, values, scope)
     require_constant(lengths)
     count, size = signals.shape[0], signals[0].size
+    if is_worth_operator(signals, count * size * size):
+        is_inverse = node.outputs[0].ndim < signals.ndim
+        if (result := transformed(signals, tuple(lengths.tolist()), is_inverse)) is not None:
+            return [result]
     check_size(2 * size * size)
     [basis] = perform(node, [np.eye(size).reshape(size, *signals.shape[1:]), lengths])
     product = matmul(signals.reshape((count, size)), basis.reshape(size, -1))
@@ -170,6 +200,10 @@ def _blockwise(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequenc
         return [in_range(_batched_matmul(*values), node.outputs[0].type.dtype)]
     if 0 in batch:
         return lower_opaque(op, node, values, scope)
+    if isinstance(op.core_op, _CONVOLVE) and (
+        (whole := _as_operator(values, op.core_op.ndim, batch)) is not None
+    ):
+        return [whole]
     types = [x.type.clone(shape=x.type.shape[depth:]) for x in node.inputs]
     core = op.core_op.make_node(*(core_type() for core_type in types))
     values = [broadcast(value, batch + value.shape[depth:]) for value in values]

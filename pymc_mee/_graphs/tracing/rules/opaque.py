@@ -20,6 +20,7 @@ from pymc_mee._graphs.tracing.interpreter import (
     require_constant,
     rule,
 )
+from pymc_mee._graphs.tracing.rules.operators import as_linear
 from pymc_mee._graphs.tracing.rules.trials import TRIAL_RANGES, infer_shapes, rehearse
 from pymc_mee._graphs.tracing.scalars import wide_dtype, widen
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, constants_of, find_tape
@@ -157,6 +158,10 @@ class _Performer:
         return perform(self.node, values)
 
 
+def _real(own: Any) -> Any:
+    return own.clone(dtype="float64") if isinstance(own, pt.TensorType) else own
+
+
 @rule(Op)
 def lower_opaque(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequence[Value]:
     """Compute a node now if its inputs are constant, else record it as a call."""
@@ -177,4 +182,10 @@ def lower_opaque(op: Any, node: Any, values: list[Value], scope: Scope) -> Seque
             shapes = [tuple(shape.tolist()) for shape in declared]
         else:
             shapes = probe_shapes(node.outputs, scope, function, [x.shape for x in symbolic])
+    if len(shapes) == len(symbolic) == 1:
+        # A linear map of counts is that of their means too.
+        types = [x.type if i in constants else _real(x.type) for i, x in enumerate(node.inputs)]
+        copy = Apply(op, [own() for own in types], [_real(node.outputs[0].type)()])
+        if (image := as_linear(copy, values, _Performer(copy, constants), *shapes)) is not None:
+            return [image]
     return call_batched(PointByPoint(function, shapes, str(op)), symbolic, shapes)

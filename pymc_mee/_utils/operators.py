@@ -1,0 +1,128 @@
+"""A matrix that is known by its products, as a blur or a projection of an image is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.typing import Array, Matrix
+
+MANY_UNKNOWNS = 2000  # up to here a matrix and its factors take a moment, and are exact
+FACTORABLE = 6000  # the order of a Gram matrix whose dense factors take seconds
+MOST_WRITTEN = 2**25  # entries of an operator that is written out: 256 MiB
+_PROBES = 8  # give a sum of squares to within a half
+
+
+@dataclass(frozen=True)
+class Operator:
+    """A linear map and its adjoint, each of a vector. It may wrap a `stored` sparse matrix.
+
+    It has as much of an array's interface as the solver uses. SciPy's `LinearOperator` will not do,
+    since its powers are those of a matrix.
+    """
+
+    shape: tuple[int, int]
+    forward: Callable[[Array], Array]
+    adjoint: Callable[[Array], Array]
+    stored: Matrix = None
+    ndim = 2
+    __array_ufunc__ = None  # so that ``array @ operator`` comes here
+
+    @staticmethod
+    def of(matrix: Matrix) -> "Operator":
+        """Wrap a CSR array, with short indices since a product's time goes into reading it."""
+        if max(matrix.nnz, *matrix.shape) < 2**31:
+            indices = sparse.safely_cast_index_arrays(matrix)
+            matrix = sparse.csr_array((matrix.data, *indices), matrix.shape)
+        return Operator(matrix.shape, matrix.dot, matrix.T.dot, matrix)
+
+    @property
+    def T(self) -> "Operator":
+        return Operator(self.shape[::-1], self.adjoint, self.forward)
+
+    def __matmul__(self, columns: Array) -> Array:
+        if columns.ndim == 1:
+            return self.forward(columns)
+        product = np.empty((columns.shape[1], self.shape[0]))
+        for row, column in zip(product, columns.T, strict=True):
+            row[:] = self.forward(np.ascontiguousarray(column))
+        return product.T
+
+    __call__ = __matmul__
+
+    def __rmatmul__(self, rows: Array) -> Array:
+        return (self.T @ rows.T).T
+
+    def __getitem__(self, rows: Array) -> "Operator":
+        """Select rows by their indices."""
+        return Operator(
+            (len(rows), self.shape[1]),
+            lambda x: self.forward(x)[rows],
+            lambda y: self.adjoint(np.bincount(rows, y, self.shape[0])),
+            None if self.stored is None else self.stored[rows],
+        )
+
+    def __pow__(self, exponent: int) -> Any:
+        """Square the entries. Products with variances are then estimated from random draws."""
+        assert exponent == 2
+        if self.stored is not None:
+            return self.stored**2
+
+        def variance(of_entries: Array) -> Array:
+            rng, sd = np.random.default_rng(0), np.sqrt(of_entries / _PROBES)
+            draws = (sd * rng.standard_normal(len(sd)) for _ in range(_PROBES))
+            return sum((self.forward(x) ** 2 for x in draws), np.zeros(self.shape[0]))
+
+        return Operator(self.shape, variance, lambda y: self.T**2 @ y)
+
+    def __abs__(self) -> "Operator":
+        """Return what sizes the rounding of a product, which an FFT spreads over all entries."""
+
+        def size(vector: Array) -> Array:
+            signs = np.random.default_rng(0).choice([-1.0, 1.0], len(vector))
+            largest = max(np.abs(self.forward(x)).max() for x in (vector, signs * vector))
+            return np.full(self.shape[0], largest)
+
+        return Operator(self.shape, size, lambda y: abs(self.T) @ y)
+
+    @property
+    def is_factorable(self) -> bool:
+        """Whether the matrix can be had, and its Gram matrix factored, in seconds."""
+        is_known = self.stored is not None or math.prod(self.shape) <= MOST_WRITTEN
+        return is_known and min(self.shape) <= FACTORABLE
+
+    @cached_property
+    def written(self) -> Matrix:
+        """The matrix itself, from a product for each row or for each column."""
+        if self.stored is not None:
+            return self.stored
+        if math.prod(self.shape) > MOST_WRITTEN:
+            raise matrix_needed_error("This", self.shape)
+        if self.shape[0] < self.shape[1]:
+            return np.eye(self.shape[0]) @ self
+        return np.ascontiguousarray(self @ np.eye(self.shape[1]))
+
+
+def written_out(matrix: Matrix) -> Matrix:
+    """Return an array or a sparse array, or refuse an operator that is too large."""
+    return matrix.written if isinstance(matrix, Operator) else matrix
+
+
+def is_imaging(matrix: Matrix) -> bool:
+    """Whether a matrix is sparse, has many unknowns, and has too few rows to be a regression."""
+    rows, columns = matrix.shape
+    return sparse.issparse(matrix) and columns > MANY_UNKNOWNS and rows <= 4 * columns
+
+
+def matrix_needed_error(subject: str, shape: tuple[int, int]) -> ModelError:
+    """Return the refusal of what products with an operator cannot give."""
+    return ModelError(
+        f"{subject} needs the matrix of the model's linear map, which at {shape[0]:,} by "
+        f"{shape[1]:,} is too large to write out or to factor. Use a coarser grid. At this size "
+        "there are `estimate`, `stderr`, `summary` and `sample`."
+    )

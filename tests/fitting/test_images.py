@@ -1,0 +1,233 @@
+"""Operators without a matrix, against the same model as a dense matrix."""
+
+import sys
+from functools import cache
+
+import cloudpickle
+import numpy as np
+import pymc as pm
+import pytensor.sparse
+import pytensor.tensor as pt
+import pytest
+from pytensor.graph import Op
+from pytensor.tensor.fft import irfft, rfft
+from pytensor.tensor.signal import convolve1d, convolve2d
+from scipy import optimize, signal, sparse
+
+import pymc_mee as mee
+from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._utils.operators import Operator
+
+SHAPE = 24, 25
+DOWN, ACROSS = np.array([0.1, 0.5, 0.3, 0.1]), np.array([0.2, 0.3, 0.25, 0.15, 0.1])
+KERNEL = np.outer(DOWN, ACROSS)
+
+
+def blur(x):
+    return signal.convolve(x, KERNEL, "same")
+
+
+def along(kernel, size):
+    return np.array([signal.convolve(x, kernel, "same") for x in np.eye(size)]).T
+
+
+LEFT, RIGHT = along(DOWN, SHAPE[0]), along(ACROSS, SHAPE[1])
+MATRIX = np.kron(LEFT, RIGHT)
+
+
+def phantom(shape=SHAPE):
+    u, v = np.meshgrid(*(np.linspace(-1, 1, n) for n in shape), indexing="ij")
+    return 0.2 + (u**2 + v**2 < 0.5) + 2 * np.exp(-((u - 0.3) ** 2 + v**2) / 0.02)
+
+
+class Product(Op):
+    itypes = otypes = (pt.dmatrix,)
+
+    def __init__(self, matrix, adjoint):
+        self.matrix, self.adjoint = matrix, adjoint
+
+    def perform(self, node, inputs, outputs):
+        outputs[0][0] = (self.matrix @ inputs[0].ravel()).reshape(SHAPE)
+
+    def pullback(self, inputs, outputs, cotangents):
+        return [Product(self.adjoint, self.matrix)(*cotangents)]
+
+
+def by_fft(x):
+    padded = pt.zeros((1, 28, 30))[0, :24, :25].set(x)
+    gain, spectrum = np.fft.rfft2(KERNEL, (28, 30)), rfft(padded)
+    real, imaginary = spectrum[..., 0], spectrum[..., 1]
+    parts = real * gain.real - imaginary * gain.imag, real * gain.imag + imaginary * gain.real
+    return irfft(pt.stack(parts, -1))[0, 1:25, 2:27]
+
+
+SPELLINGS = {
+    "dense": lambda x: (MATRIX @ x.ravel()).reshape(SHAPE),
+    "sparse": lambda x: pytensor.sparse.dot(sparse.csc_matrix(MATRIX), x.ravel()).reshape(SHAPE),
+    "convolve2d": lambda x: convolve2d(x, KERNEL, mode="same"),
+    "kernel first": lambda x: convolve2d(KERNEL, x, mode="full")[1:-2, 2:-2],
+    "convolve1d": lambda x: convolve1d(convolve1d(x, ACROSS, "same").T, DOWN, "same").T,
+    "separable": lambda x: LEFT @ x @ RIGHT.T,
+    "fft": by_fft,
+    "own Op": Product(MATRIX, MATRIX.T),
+}
+NOISE = np.random.default_rng(0).uniform(-0.08, 0.08, SHAPE)
+LIKELIHOODS = {
+    "Normal": lambda mu, y: pm.Normal("y", mu, 0.05, observed=y + NOISE),
+    "interval": lambda mu, y: mee.Balance("y", mu, noise=0.1, observed=y + NOISE),
+    "counts": lambda mu, y: pm.Poisson(
+        "y", 9 * mu, observed=np.random.default_rng(0).poisson(9 * y)
+    ),
+    "missing": lambda mu, y: mee.Balance(
+        "y", mu, noise=0.1, observed=np.where(NOISE > 0.06, np.nan, y + NOISE)
+    ),
+    "exact total": lambda mu, y: (
+        pm.Normal("y", mu, 0.05, observed=y + NOISE),
+        mee.Balance("total", mu.sum(), noise=0, observed=y.sum()),
+    ),
+    "inequality": lambda mu, y: (
+        pm.Normal("y", mu, 0.05, observed=y + NOISE),
+        mee.Balance("cap", mu.sum(), noise=(0, np.inf), observed=y.sum() - 3),
+    ),
+    "free sigma": lambda mu, y: pm.Normal("y", mu, pm.HalfNormal("s", 1), observed=y + NOISE),
+}
+
+
+def build(spelling, likelihood="Normal"):
+    with pm.Model() as model:
+        x = pm.Gamma("x", 3, 4, shape=SHAPE)
+        pm.Deterministic("flux", x[6:16, 6:16].sum())
+        mu = 2 * SPELLINGS[spelling](x / 2) + pm.Uniform("level", 0, 0.2) + 0.3
+        pm.Deterministic("seen", mu[:5].sum())
+        LIKELIHOODS[likelihood](mu, blur(phantom()) + 0.4)
+    return model
+
+
+@cache
+def reference(likelihood="Normal", weight=0.5):
+    return mee.fit(model=build("dense", likelihood), entropy_weight=weight)
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    """Treat a small image as a vast one."""
+    limits = {"MANY_UNKNOWNS", "FACTORABLE", "_MOST_UNROLLED", "_ITERATIVE", "_MOST_COMPRESSED"}
+    for module in [x for name, x in sys.modules.items() if name.startswith("pymc_mee._")]:
+        for name in limits & vars(module).keys():
+            monkeypatch.setattr(module, name, 100)
+
+
+def solved(*arguments, **options):
+    result = mee.fit(model=build(*arguments), **options)
+    assert isinstance(result._estimation.solution.problem.curve.linear.design, Operator)
+    return result
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _loaded():
+    reference()
+
+
+@pytest.mark.usefixtures("small_limits")
+class TestAgainstDense:
+    @pytest.mark.parametrize("spelling", list(SPELLINGS)[1:])
+    def test_spellings(self, spelling):
+        result, exact = solved(spelling), reference()
+        error = abs(result.estimate - exact.estimate)
+        assert error["x"].max() < 1e-5
+        assert np.all(error["x"] <= result.mean_error["x"] + exact.mean_error["x"])
+
+    @pytest.mark.parametrize("likelihood", list(LIKELIHOODS)[1:-1])
+    def test_likelihoods(self, likelihood):
+        result, exact = solved("convolve2d", likelihood), reference(likelihood)
+        np.testing.assert_allclose(result.estimate["x"], exact.estimate["x"], atol=1e-5)
+        errors = (x.summary(["flux", "seen"])["stderr"] for x in (result, exact))
+        np.testing.assert_allclose(*errors, rtol=0.1)
+
+    def test_free_sigma(self):
+        with pm.Model():
+            x = pm.Normal("x", 1, 0.7, shape=SHAPE)
+            LIKELIHOODS["free sigma"](SPELLINGS["separable"](x), blur(phantom()))
+            found = mee.fit().scales["s"]
+        variances, axes = np.linalg.eigh(0.49 * MATRIX @ MATRIX.T)
+        squares = ((blur(phantom() - 1) + NOISE).ravel() @ axes) ** 2
+        grid = np.geomspace(0.01, 0.2, 1000)[:, None]
+        cost = np.sum(squares / (variances + grid**2) + np.log(variances + grid**2), axis=1)
+        assert found == pytest.approx(grid[cost.argmin(), 0], rel=0.05)
+
+    def test_chosen_weight(self):
+        result = solved("separable", entropy_weight="auto")
+        exact = reference("Normal", "auto")
+        assert result.entropy_weight == pytest.approx(exact.entropy_weight, rel=0.02)
+
+    def test_map_of_errors_says_how_rough_it_is(self):
+        stderr = solved("separable").stderr["x"]
+        ratio = stderr / reference().stderr["x"]
+        assert ratio.mean() == pytest.approx(1, abs=0.04)
+        assert ratio.std() < 0.125
+        assert "random draws, to 12%" in stderr.attrs["note"]
+
+    def test_draws_keep_the_bounds_and_the_error_of_a_sum(self):
+        result = solved("separable")
+        draws = result.sample(100, chains=1, of="estimate", random_seed=0)["posterior"]
+        row = reference().summary("flux").iloc[0]
+        assert draws["x"].min() >= 0
+        assert abs(draws["flux"].mean() - row["estimate"]) < 0.3 * row["stderr"]
+        assert draws["flux"].std() == pytest.approx(row["stderr"], rel=0.25)
+
+    def test_printing_and_restoring(self):
+        result = solved("fft")
+        assert "24 × 25" in repr(result)
+        saved = result.sample(2, chains=1)
+        for again in cloudpickle.loads(cloudpickle.dumps(result)), solved("fft", start=saved):
+            np.testing.assert_allclose(again.fitted["y"], result.fitted["y"], atol=1e-6)
+
+    def test_wrong_adjoint_is_refused(self, monkeypatch):
+        monkeypatch.setitem(SPELLINGS, "wrong", Product(MATRIX, MATRIX))
+        with pytest.raises(mee.ModelError, match="not the adjoint"):
+            solved("wrong")
+
+    def test_nonlinear_curve_keeps_its_structure(self):
+        def fit(spelling):
+            with pm.Model():
+                mu = SPELLINGS[spelling](pm.Gamma("x", 3, 4, shape=SHAPE))
+                mu += pt.exp(pm.Uniform("log_level", -3, 0))
+                pm.Normal("y", mu[::4, ::4], 0.05, observed=blur(phantom())[::4, ::4] + 0.3)
+                return mee.fit().mean["x"]
+
+        np.testing.assert_allclose(fit("convolve2d"), fit("dense"), atol=1e-6)
+
+    def test_leverage_and_determinant(self):
+        rng = np.random.default_rng(0)
+        scale, sd = phantom().ravel() ** 2, rng.uniform(0.1, 0.3, len(MATRIX))
+        rest = scale, sd**2, np.zeros(len(sd), bool), sd
+        exact = Curvature.of(MATRIX, *rest)
+        rough = Curvature.of(Operator.of(sparse.csr_array(MATRIX)), *rest)
+        assert rough.leverage().sum() == pytest.approx(exact.leverage().sum(), rel=0.05)
+        assert np.std(rough.leverage() - exact.leverage()) < 0.1
+        assert rough.log_det() == pytest.approx(exact.log_det(), abs=0.1 * len(sd))
+
+
+def test_small_linear_op_needs_no_nodes():
+    result = mee.fit(model=build("own Op"))
+    np.testing.assert_allclose(result.estimate["x"], reference().estimate["x"], atol=1e-9)
+
+
+def test_deblurring_minimises_the_classical_objective():
+    truth = phantom((100, 90))
+    y = blur(truth) + np.random.default_rng(0).normal(0, 0.1, truth.shape)
+    with pm.Model():
+        x = pm.Poisson("x", 0.7, shape=truth.shape)
+        pm.Normal("y", convolve2d(x, KERNEL, mode="same"), 0.1, observed=y)
+        result = mee.fit()
+
+    def objective(f):
+        misfit, logs = (blur(f.reshape(y.shape)) - y) / 0.1, np.log(f / 0.7)
+        pulled = signal.correlate(misfit / 0.1, KERNEL)[2:-1, 2:-2].ravel()
+        return f @ (logs - 1) + np.sum(misfit**2) / 2, logs + pulled
+
+    options = {"bounds": optimize.Bounds(1e-9), "jac": True, "tol": 1e-13}
+    best = optimize.minimize(objective, np.ones(y.size), method="L-BFGS-B", **options).x
+    np.testing.assert_allclose(result.estimate["x"].values.ravel(), best, atol=1e-4)
+    with pytest.raises(mee.ModelError, match="past the limit of 100"):
+        result.cov()
