@@ -1,6 +1,5 @@
 """`sample_bayes`: choosing and preparing a PyMC sampler for the model's noise."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from pymc_mee._fit import fit
 from pymc_mee._model.read import resolve_model
 from pymc_mee._utils.arguments import RandomSeed, check_count, random_generator
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.typing import Array
 
 type Point = dict[str, Array]
@@ -34,7 +34,6 @@ _TUNE = 100  # enough, since the chains start within the posterior
 # The keywords of `pymc.sample` that choose, start or tune NUTS.
 _OF_NUTS = {"nuts", "nuts_sampler", "nuts_sampler_kwargs", "init", "n_init", "jitter_max_retries"}
 _OF_NUTS |= {"target_accept", "max_treedepth", "early_max_treedepth", "step_scale", "Emax"}
-_log = logging.getLogger("pymc_mee")
 
 
 def sample_bayes(
@@ -161,7 +160,7 @@ def _starts_inside(
         flat = [np.hstack([np.ravel(x[name]) for name in region.space.example]) for x in starts]
         if np.all(region.log_posterior(region.space.encode(np.array(flat))) > -np.inf):
             return starts
-        _log.warning("`initvals` is not used: the posterior has no density there.")
+        logger.warning("`initvals` is not used: the posterior has no density there.")
     return _starts(explore(model, rng, False), rng, chains)
 
 
@@ -170,7 +169,7 @@ def _sampler_arguments(
 ) -> dict[str, Any]:
     """Return the arguments with which `pymc.sample` explores the feasible region."""
     if unused := ", ".join(f"`{key}`" for key in given if key in _OF_NUTS):
-        _log.warning(f"This posterior is not sampled by NUTS, so these are not used: {unused}.")
+        logger.warning(f"This posterior is not sampled by NUTS, so these are not used: {unused}.")
     given = {key: value for key, value in given.items() if key not in _OF_NUTS}
     region, starts = found.region, _starts(found, rng, chains)
     if isinstance(found, Reflector):

@@ -4,18 +4,17 @@ Each step is |H|⁻¹g, with H's eigenvalues made positive and the length capped
 axes, then halved or doubled. With many variables, BFGS updates stand in for the cross derivatives.
 """
 
-import logging
 from collections.abc import Callable
 from itertools import combinations
 
 import numpy as np
 
 from pymc_mee._utils.errors import ConvergenceError
+from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.typing import Array
 
-type Function = Callable[[Array], Array]  # of points as rows; −∞ where it is undefined
+type Objective = Callable[[Array], Array]  # of points as rows; −∞ where it is undefined
 
-_logger = logging.getLogger("pymc_mee")
 _DIFFERENCE = 5e-3  # in units: biases the peak by 1e-5, and keeps rounding out of the curvature
 _SETTLED = 2e-3  # a Newton step this short leaves an error of about its square
 _NO_GAIN = 1e-9  # a rise that marks a plateau
@@ -28,7 +27,7 @@ _SHRINKINGS = 8.0 ** np.arange(4)  # of the difference, until the function is fi
 
 
 def differences(
-    function: Function, point: Array, unit: Array, lower: Array, upper: Array, paired: bool = True
+    function: Objective, point: Array, unit: Array, lower: Array, upper: Array, paired: bool = True
 ) -> tuple[Array, Array]:
     """Return the gradient and minus the Hessian, in units, from points within the bounds."""
     size = len(point)
@@ -53,7 +52,7 @@ def differences(
 
 
 def ascend(
-    function: Function, point: Array, unit: Array, lower: Array, upper: Array
+    function: Objective, point: Array, unit: Array, lower: Array, upper: Array
 ) -> tuple[Array, float]:
     """Return the peak above `point` within the bounds, and the value there."""
     [value] = function(point[None])
@@ -69,7 +68,7 @@ def ascend(
         step = np.zeros(len(point))
         step[free] = _newton_step(gradient[free], curvature[np.ix_(free, free)])
         found, there = _line_search(function, point, value, step, unit, lower, upper)
-        _logger.debug("Scales, step %d: log evidence times prior %.9g", count, there)
+        logger.debug("Scales, step %d: log evidence times prior %.9g", count, there)
         moved, gain, point, value = (found - point) / unit, there - value, found, there
         if gain < _NO_GAIN or np.abs(step).max() < _SETTLED * (1 if paired else _SETTLED**0.5):
             return point, value
@@ -101,7 +100,7 @@ def _newton_step(gradient: Array, curvature: Array) -> Array:
 
 
 def _line_search(
-    function: Function,
+    function: Objective,
     point: Array,
     value: float,
     step: Array,

@@ -4,7 +4,6 @@ That is a fixed point of w ↦ max |y − E[φ]|, each row predicted by the fit 
 it. The largest one is bracketed from above, and narrowed by the method of false position.
 """
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -15,9 +14,9 @@ from pymc_mee._numerics.laws import Normal
 from pymc_mee._numerics.problem import Curve, Linear, Problem
 from pymc_mee._numerics.solver import Solution, integrate, solve
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
+from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.typing import Array
 
-_logger = logging.getLogger("pymc_mee")
 _TOLERANCE = 2e-3  # relative, on the half-width
 _REFITS = 5  # rows left out exactly, of those that a linear approximation ranks highest
 _CYCLES = 5  # over several Balances
@@ -104,7 +103,7 @@ class _WidthSearch:
                 share = np.clip(excess / (excess + slack), _INSET, 1 - _INSET)
                 trial = narrow + share * (wide - narrow)
             trial, residual = self._tried(name, trial, wide)
-            _logger.debug("Half-width of '%s': %.6g leaves %.6g", name, trial, residual)
+            logger.debug("Half-width of '%s': %.6g leaves %.6g", name, trial, residual)
             gap = trial - residual
             if gap >= 0:
                 wide, slack = trial, gap

@@ -4,7 +4,6 @@ It gives the estimate, and the curve at which scales are set. Descents are by Le
 Marquardt's method within the bounds, with the geodesic correction of Transtrum and Sethna (2012).
 """
 
-import logging
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,9 +14,9 @@ from pymc_mee._fitting.axes import CurveAxes
 from pymc_mee._fitting.starts import APART, BETTER, FEW_FACTORS, Screen
 from pymc_mee._fitting.tangent import ridge_fit
 from pymc_mee._numerics.problem import Curve
+from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.typing import Array, Matrix
 
-_logger = logging.getLogger("pymc_mee")
 _ROUGH, _FINE = 1e-3, 1e-8  # the relative gain at which a descent stops: in the search, and after
 _MOST_STEPS = 200
 _FIRST_DAMPING, _HOPELESS_DAMPING = 1e-3, 1e8
@@ -29,7 +28,7 @@ _AFTER_FAILURE = 4  # the factor on the damping, raised to the number of failure
 _UNBINDING = 100  # divides a damping that is all that holds the step back
 
 # From φ on each row to its cost, and the residual and weight of the square that touches that cost.
-type Loss = Callable[[Array], tuple[Array, Array, Array]]
+type RowCosts = Callable[[Array], tuple[Array, Array, Array]]
 
 
 @dataclass
@@ -61,7 +60,7 @@ class LeastSquares:
     axes: CurveAxes
     target: Array
     sd: Array
-    loss: Loss | None = None
+    loss: RowCosts | None = None
 
     def search(self, held: Array) -> Array:
         """Return the best minimum found. Candidates leave the entries `held` of θ as they are."""
@@ -103,7 +102,7 @@ class LeastSquares:
         best = min(found, key=lambda place: place.cost)
         movers = len(self.curve.factors) + int(np.sum(~self.axes.is_continuous))
         for count in range(1, 3 + min(movers, 2 * FEW_FACTORS)):
-            _logger.debug("Least squares, round %d: %d reach %.6g", count, len(found), best.cost)
+            logger.debug("Least squares, round %d: %d reach %.6g", count, len(found), best.cost)
             working = best.values + best.residual, best.weight**-0.5
             if not np.isfinite(best.cost):
                 working = self.target, self.sd

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_mee._model.layout import Layout
+from pymc_mee._utils.arguments import check_observed_names
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_array, as_columns, as_vector, in_memory, is_frame
@@ -46,9 +47,5 @@ def _by_variable(given: Any, layout: Layout, argument: str) -> Mapping[str, Any]
     if not is_frame(given) and not isinstance(given, Mapping):
         return dict.fromkeys(names, given)
     columns = as_columns(given, argument)
-    if unknown := [name for name in columns if name not in names]:
-        raise ModelError(
-            f"`{argument}` names {unknown[0]!r}, which is not an observed variable. Choose from: "
-            f"{', '.join(map(repr, names))}, or give a Series that is indexed by the rows."
-        )
+    check_observed_names(argument, columns, names, ", or give a Series that is indexed by the rows")
     return columns

@@ -19,7 +19,7 @@ from pymc_mee._plots.selection import Coords, Names, choose, estimation_of, narr
 from pymc_mee._results.export.datatree import constant_data
 from pymc_mee._results.fit import Fit
 from pymc_mee._results.goodness import Misfit, misfits, standardized
-from pymc_mee._utils.arguments import ESTIMATE
+from pymc_mee._utils.arguments import ESTIMATE, check_observed_names
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.labels import align, counts_rows
 from pymc_mee._utils.typing import Array
@@ -210,11 +210,7 @@ class Outputs:
 
 def _by_variable(x: Any, names: Sequence[str]) -> dict[str, Any]:
     given = as_columns(x, "x") if isinstance(x, Mapping) else dict.fromkeys(names, x)
-    if unknown := [name for name in given if name not in names]:
-        raise ModelError(
-            f"`x` names {unknown[0]!r}, which is not an observed variable. Choose from: "
-            f"{', '.join(map(repr, names))}."
-        )
+    check_observed_names("x", given, names)
     return {k: v.name if isinstance(v, Variable) else as_vector(v) for k, v in given.items()}
 
 

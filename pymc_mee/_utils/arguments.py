@@ -1,6 +1,6 @@
 """Checks of the arguments that several public functions share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -61,6 +61,17 @@ def random_generator(seed: Any) -> np.random.Generator:
             "`random_seed` must be a non-negative integer, a list of them or a NumPy generator, "
             f"not {seed!r}."
         ) from error
+
+
+def check_observed_names(
+    argument: str, given: Iterable[Any], observed: Collection[str], remedy: str = ""
+) -> None:
+    """Refuse a key that names no observed variable."""
+    if unknown := [name for name in given if name not in observed]:
+        raise ModelError(
+            f"`{argument}` names {unknown[0]!r}, which is not an observed variable. Choose from: "
+            f"{', '.join(map(repr, observed))}{remedy}."
+        )
 
 
 def select_names(var_names: str | Sequence[str] | None, known: Sequence[str]) -> list[str]:

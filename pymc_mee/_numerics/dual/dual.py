@@ -30,6 +30,7 @@ _PINNED = 10.0  # an exact balance's unit is at most this many times its distanc
 _SATURATED = 1e-14  # the least tilted sd of noise, as a share of its own, keeps weights finite
 _DAMPED = 1e-4  # the sd, in units, by which an inequality on a constant row is damped
 _REDUNDANT = 1e3  # tolerances: along a direction with a narrower range, nothing varies
+_TALL = 4  # rows for each column, from which a sparse design is worth keeping so under a full root
 
 
 class Move(NamedTuple):
@@ -283,7 +284,7 @@ def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tu
 
 
 def _stays_sparse(design: Matrix, root: Matrix) -> bool:
-    return root.ndim == 2 and sparse.issparse(design) and design.shape[0] > 4 * design.shape[1]
+    return root.ndim == 2 and sparse.issparse(design) and design.shape[0] > _TALL * design.shape[1]
 
 
 def _absolute_product(matrix: Matrix, vector: Array, transposed: bool = False) -> Array:

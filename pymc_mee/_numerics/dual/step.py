@@ -18,6 +18,8 @@ from pymc_mee._utils.typing import Array, Matrix
 
 _DAMPING = 1e-9  # keeps the step finite when violated inequalities are redundant
 _NEW_INEQUALITIES = 200  # the most that start to bind in one step
+_NNLS_STEPS = 30  # for each inequality; ten times SciPy's default, as running out raises
+_SAMPLED_ROWS = 2000  # that are enough to show which columns are stiff
 
 
 class Step(NamedTuple):
@@ -56,7 +58,7 @@ def newton_step(point: DualPoint) -> Step:
     root = covariance_root(pushes.T @ response)
     norm = np.linalg.norm(root, axis=1)
     target = -linalg.solve_triangular(root, room, lower=True, check_finite=False)
-    force = nnls(root.T / norm, target, maxiter=30 * len(rows))[0] / norm
+    force = nnls(root.T / norm, target, maxiter=_NNLS_STEPS * len(rows))[0] / norm
     change = solution[:, 0] + response @ force
     held = rows[(force > 0) | (sign * (point.noise.eta[rows] + change[rows]) < 0)]
     change[held] = -point.noise.eta[held]
@@ -98,7 +100,7 @@ def _with_images(
     Along stiff directions designᵀ δλ cancels, and η is read from z = rootᵀ δη instead.
     """
     change, etas, first = solution[:, 0], [], 0
-    sample = slice(None, None, 1 + len(change) // 2000)
+    sample = slice(None, None, 1 + len(change) // _SAMPLED_ROWS)
     for index, (term, root) in enumerate(zip(point.dual.terms, point.roots, strict=True)):
         size = term.design.shape[1]
         scaled, first = inner[first : first + size, 0], first + size

@@ -23,14 +23,14 @@ from pymc_mee._utils.monitor import TIME_LIMIT, Monitor
 from pymc_mee._utils.parallel import map_on
 from pymc_mee._utils.typing import Array
 
-type Start = Solution | Ensemble | Mapping[str, Array] | None
+type WarmStart = Solution | Ensemble | Mapping[str, Array] | None
 
 
 def solve(
     problem: Problem,
     *,
     tol: float | None = None,
-    start: Start = None,
+    start: WarmStart = None,
     seed: Any = None,
     progressbar: bool = False,
     executor: Executor | None = None,
@@ -78,7 +78,7 @@ def integrate(
     multipliers: Array,
     *,
     tol: float | None = None,
-    start: Start = None,
+    start: WarmStart = None,
     seed: Any = None,
 ) -> Ensemble:
     """Return P* at a given λ."""
@@ -101,7 +101,7 @@ def _integer_seed(seed: Any) -> int:
     return int(np.random.default_rng(seed).integers(2**62))
 
 
-def _resumed(start: Start, curve: Curve) -> tuple[Saved | None, Ensemble | None]:
+def _resumed(start: WarmStart, curve: Curve) -> tuple[Saved | None, Ensemble | None]:
     ensemble = start.ensemble if isinstance(start, Solution) else start
     saved: Saved | None
     if isinstance(ensemble, Ensemble):

@@ -25,7 +25,7 @@ import numpy as np
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.laws.expansion import expansions
-from pymc_mee._numerics.solver.solution import DualCurvature
+from pymc_mee._numerics.solver.solution import LEAST_SPARE, DualCurvature
 from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION, check_share
 from pymc_mee._utils.errors import ConvergenceError, ModelError, TimeLimitError
 from pymc_mee._utils.matrices import chunks
@@ -44,7 +44,6 @@ _ALLOWANCE = 0.5  # the least score itself now and then lies far out, at ten tim
 _UNPREDICTED = 10.0  # a least score this many times the noise and the best fit, and not halved
 _CLOSE = 0.02  # of the way from the least score up to the level
 _INSET = 0.1  # of a bracket, which every trial cuts by at least this share
-_LEAST_SPARE = 1e-12  # keeps the residual of a row that is fully absorbed finite
 
 
 class Weight(NamedTuple):
@@ -109,7 +108,7 @@ class Rung:
         """Return each row's squared residual in sds, with a share of its own pull undone."""
         tilt, coupled = self._tilt, self._coupled
         log_mgf, mean, variance = self.noise.tilt(tilt)
-        spare = np.broadcast_to(np.maximum(1 - leverage, _LEAST_SPARE), len(tilt))
+        spare = np.broadcast_to(np.maximum(1 - leverage, LEAST_SPARE), len(tilt))
         shift = leverage / spare * tilt * variance  # of E[φ]
         sd = self.noise.scale if self.sd is None else self.sd
         squares = ((mean - shift) / np.where(self.noisy, sd, np.inf)) ** 2
@@ -151,7 +150,7 @@ class Rung:
     @property
     def generalized(self) -> float:
         """The same with the leverages averaged (Craven and Wahba), which is steadier."""
-        return self.chi2 / max(self.spare.sum() / self.count, _LEAST_SPARE) ** 2
+        return self.chi2 / max(self.spare.sum() / self.count, LEAST_SPARE) ** 2
 
 
 type SolveAt = Callable[[float, Rung | None], Rung]  # a weight, and a rung to start from

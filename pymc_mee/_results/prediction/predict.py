@@ -20,7 +20,7 @@ from pymc_mee._model.new_data import with_data
 from pymc_mee._numerics.laws import Exact, Law, join_laws
 from pymc_mee._results.export.datatree import assemble, constant_data, draw_groups
 from pymc_mee._results.source import Source
-from pymc_mee._utils.arguments import select_names
+from pymc_mee._utils.arguments import check_observed_names, select_names
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.user_data import as_columns
 
@@ -86,11 +86,7 @@ def _by_variable(noise: Any, description: Description) -> dict[str, Any]:
     names = description.observations
     if not isinstance(noise, Mapping):
         return dict.fromkeys(names, noise)
-    if unknown := [name for name in noise if name not in names]:
-        raise ModelError(
-            f"`noise` names {unknown[0]!r}, which is not an observed variable. Choose from: "
-            f"{', '.join(map(repr, names))}."
-        )
+    check_observed_names("noise", noise, names)
     return dict.fromkeys(names, True) | dict(noise)
 
 
