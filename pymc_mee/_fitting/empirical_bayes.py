@@ -50,6 +50,8 @@ def maximize_evidence(description: Description, solver: Solver) -> tuple[Scales,
 
 def with_normal_for_automatic(description: Description) -> Description:
     """Let Normal noise of unknown scale stand in for half-widths that are yet to be chosen."""
+    if not description.automatic:
+        return description
     scales, observations = dict(description.scales), dict(description.observations)
     for name in description.automatic:
         sigma = pt.scalar()

@@ -96,4 +96,4 @@ def _with_half_widths(estimation: Estimation) -> Description:
     for name in description.automatic:
         law = description.noise_of(name, estimation.scales)
         observations[name] = replace(observations[name], noise=lambda *_, law=law: law)
-    return replace(description, observations=observations)
+    return replace(description, observations=observations) if description.automatic else description

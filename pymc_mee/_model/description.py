@@ -55,6 +55,9 @@ class Description:
     dim_lengths: Mapping[str, Variable]
     source: Snapshot  # the model as it was written, with its priors on the scales
     overrides: Givens = field(default_factory=dict)  # values that replace the data as read
+    # The last nonlinear curve, which is slow to trace. A linear one is quick, and may be large.
+    _last_trace: dict[Any, Trace] = field(default_factory=dict, init=False, repr=False)
+    _last_curve: dict[Any, Curve] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def parameters(self) -> Layout:
@@ -243,6 +246,25 @@ class Description:
 
     def trace_curve(self, scales: Scales) -> Trace:
         """Return φ, with one entry for each row."""
+        key = self._curve_key(scales)
+        if (traced := self._last_trace.get(key)) is None:
+            traced = self._traced_curve(scales)
+            self._last_trace.clear()
+            if not traced.is_affine:
+                self._last_trace[key] = traced
+        return traced
+
+    def _curve_key(self, scales: Scales) -> tuple[bytes, ...]:
+        return tuple(np.asarray(scales[name], float).tobytes() for name in self._curve_scales)
+
+    @cached_property
+    def _curve_scales(self) -> list[str]:
+        """The scales that φ or a prior depends on. Others change only the noise."""
+        means = [x.balanced for x in self.observations.values()]
+        used = sources([*means, *(x.rv for x in self.latents.values())]) if self.scales else ()
+        return [name for name, x in self.scales.items() if x.rv in used]
+
+    def _traced_curve(self, scales: Scales) -> Trace:
         means = [x.balanced for x in self.observations.values()]
         shapes = list(self.rows.shapes.values())
         traced = self.trace(means, scales)
@@ -295,8 +317,14 @@ class Description:
     def curve(self, scales: Scales) -> Curve:
         """Return φ in terms. It is NaN on a missing row whose predictors are missing too."""
         labels, required = (self.parameters.label, self.rows.label), ~np.isnan(self.observed)
-        prior = self.prior(scales)
-        return split_curve(self.trace_curve(scales), prior, *labels, required)
+        key = self._curve_key(scales)
+        if (curve := self._last_curve.get(key)) is None:
+            prior = self.prior(scales)
+            curve = split_curve(self.trace_curve(scales), prior, *labels, required)
+            self._last_curve.clear()
+            if curve.factors:
+                self._last_curve[key] = curve
+        return curve
 
     def problem(
         self, scales: Scales, noise_weight: float = 1.0, curve: Curve | None = None
