@@ -9,7 +9,9 @@ A likelihood's term is known by its expansion about a curve, which follows E[φ]
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum, auto
+from operator import is_
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ _BALANCED_AT_FLOOR = 1e-3  # where a wide spread of φ magnifies the rounding in
 _ROUNDINGS = 30  # the multiple of its foreseen rounding that a stalled balance may keep
 
 # Decrements
+_FAR = 5.0  # P* is some sds away, and nodes without mass may yet gain it
 _NEAR = 1e-4  # P* is within a hundredth of an sd of the solution
 _FLOOR = 1e-14  # the rounding of D itself
 _SPENT = 1e-24  # a step would change nothing, unless the balances say otherwise
@@ -34,6 +37,7 @@ _SPENT = 1e-24  # a step would change nothing, unless the balances say otherwise
 _BRISK, _STALLED = 0.2, 0.7
 _LEVEL, _STILL_FALLING = 0.15, 0.3
 
+_CUT_SHORT = 0.5  # the length of a step that has met a wall
 _HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
 _EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
@@ -104,9 +108,10 @@ def _descend(
     ):
         return Descent(Status.CONVERGED, point, point.position, 1)  # the step that led here
     spread = np.zeros(1)  # at the last stall
+    wary = False
     for iteration in range(1, most_steps + 1):
         tick()
-        step = newton_step(point)
+        step = newton_step(_wary(point) if wary else point)
         status, direction = None, step.move
         spent = step.decrement <= _SPENT and point.imbalance.max() <= balanced
         if spent or not 0 < step.decrement < np.inf:
@@ -118,6 +123,7 @@ def _descend(
             settling = brisk and near and abs(trial.slope) < _LEVEL
             stalls = stalls + 1 if near and step.decrement > _STALLED * previous else 0
             previous = step.decrement
+            wary = step.decrement > _FAR and (wary or trial.length < _CUT_SHORT)
             held = enough and abs(trial.slope) < _HELD and point.imbalance.max() < enough
             if held or (settling and point.imbalance.max() < balanced):
                 status = Status.CONVERGED
@@ -142,6 +148,12 @@ def _descend(
         if status is not None:
             return Descent(status, point, direction, iteration)
     return Descent(Status.STUCK, point, direction, most_steps)
+
+
+def _wary(point: DualPoint) -> DualPoint:
+    """Return the point with a curvature that foresees the walls which cut steps short."""
+    terms = [term.wary(at) for term, at in zip(point.dual.terms, point.terms, strict=True)]
+    return point if all(map(is_, terms, point.terms)) else replace(point, terms=terms)
 
 
 def warm_start(dual: Dual, guess: Move) -> DualPoint:

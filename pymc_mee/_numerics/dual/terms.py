@@ -59,6 +59,10 @@ class Term(ABC):
         """Return how far the tilt has moved; beyond 1, nodes chosen at `anchor` are not trusted."""
         return 0.0
 
+    def wary(self, moments: TermMoments) -> TermMoments:
+        """Return moments whose `root` also counts values of s that a long step would give mass."""
+        return moments
+
 
 class LinearTerm(Term):
     """Parameters in closed form, measured from their prior means."""

@@ -47,6 +47,10 @@ class Stack(Term):
     def root(self, moments: TermMoments) -> Matrix:
         return block_diagonal(moments.detail.roots)
 
+    def wary(self, moments: TermMoments) -> TermMoments:
+        each = list(map(NodeTerm.wary, self._terms, moments.detail.moments))
+        return moments._replace(detail=Factors(self._terms, each))
+
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         pairs = zip(self._terms, self._runs, strict=True)
         each = [term.lowest(direction[run], negligible, count) for term, run in pairs]

@@ -12,6 +12,7 @@ from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import largest, normalized
 
 _NEGLIGIBLE = 1e-8  # the share of a covariance that may be left out
+_BARRIER = 50.0  # from 30 to 100, groups that share a nonlinear parameter take the fewest steps
 _COSTLY = 1e9  # products in a covariance, from which it is kept for a tilt that is next to its own
 _UNCHANGED = 1e-2  # in log density on any node; the covariance changes by much less
 
@@ -52,6 +53,13 @@ class NodeTerm(Term):
         if nodes.features.size * nodes.rank > _COSTLY:
             self._last = detail, root
         return root
+
+    def wary(self, moments: TermMoments) -> TermMoments:
+        # A node that lies Δ below the top gets the weight 1/Δ², as under a logarithmic barrier.
+        probability, log_probability, conditional = moments.detail
+        barrier = _BARRIER / len(probability) / (1 + log_probability.max() - log_probability) ** 2
+        probability = probability + barrier
+        return moments._replace(detail=NodeDetail(probability, np.log(probability), conditional))
 
     def _weighty(self, detail: NodeDetail) -> Array:
         """Return the nodes that matter to the covariance."""
