@@ -29,7 +29,8 @@ class Factor:
     """Parameters u that need nodes, with the closed-form parameters β that they multiply.
 
     ``evaluate`` maps values of u, ``(N, len(nonlinear))``, to ``(N, 1 + len(affine), len(rows))``:
-    first c(u), then the columns of A(u). It passes on NaN and infinities without warnings.
+    first c(u), then the columns of A(u). It passes on NaN and infinities without warnings. It
+    may have a `formula`: data that are the same for two of them only if they compute the same.
 
     Where most of A is zero, `packed` gives the same with the layers of a `packing` in place of A's
     columns. `rounding` gives a draw of the floating-point error, packed likewise.

@@ -1,6 +1,7 @@
 """Indexing of flat vectors that avoids copies: broadcast views stay views, runs become slices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,18 @@ def select(array: Array, index: Array) -> Array:
     if len(array) and not array.strides[0]:
         return np.broadcast_to(array[0], (len(index), *array.shape[1:]))
     return array[index]
+
+
+def once_each[Item, Result](
+    function: Callable[..., Result], items: Iterable[Item], *arguments: Iterable[Any]
+) -> list[Result]:
+    """Like `map`, but an object that recurs among the items gets its first result again."""
+    results: dict[int, Result] = {}
+    rows = list(zip(items, *arguments, strict=True))
+    for row in rows:
+        if id(row[0]) not in results:
+            results[id(row[0])] = function(*row)
+    return [results[id(row[0])] for row in rows]
 
 
 def as_slice(index: Array) -> Array | slice:

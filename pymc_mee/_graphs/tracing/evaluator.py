@@ -73,6 +73,10 @@ class TermEvaluator:
             proportional=self.proportional,
         )
 
+    @property
+    def formula(self) -> tuple[Program, Array] | None:
+        return None if self.program.has_black_box else (self.program, self.offset)
+
     def __call__(self, points: Array) -> Array:
         result = self.packed(points)
         if self.packing is None:

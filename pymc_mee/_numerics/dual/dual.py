@@ -18,6 +18,7 @@ from pymc_mee._numerics.dual.factorizations import CONSISTENT, row_chunks
 from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, sparse_root, times_root
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.expansion import expansions
+from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
 from pymc_mee._utils.operators import written_out
 from pymc_mee._utils.typing import Array, Matrix
@@ -141,7 +142,7 @@ class DualPoint:
 
     @cached_property
     def roots(self) -> list[Matrix]:
-        return [term.root(at) for term, at in zip(self.dual.terms, self.terms, strict=True)]
+        return once_each(lambda term, at: term.root(at), self.dual.terms, self.terms)
 
     def curvature(self, left_out: Array, damping: float = 0.0) -> Curvature:
         """Return the Hessian without some rows, and with a relative `damping` on inequalities."""
@@ -164,7 +165,7 @@ class DualPoint:
 
 
 class Dual:
-    """The balances and the terms of φ that must meet them."""
+    """The balances and the terms of φ that must meet them. A term may recur, for its copies."""
 
     def __init__(self, balances: Balances, terms: Sequence[Term]) -> None:
         self.balances, self.terms = balances, terms
@@ -190,7 +191,7 @@ class Dual:
         return unit
 
     def at(self, position: Move) -> DualPoint:
-        terms = [term.tilt(eta) for term, eta in zip(self.terms, position.etas, strict=True)]
+        terms = once_each(lambda term, eta: term.tilt(eta), self.terms, position.etas)
         return DualPoint(self, terms, self.balances.tilt(position.multipliers))
 
     def origin(self) -> Move:

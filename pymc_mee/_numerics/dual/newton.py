@@ -20,6 +20,7 @@ from pymc_mee._numerics.dual.dual import Dual, DualPoint, Move
 from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
 from pymc_mee._numerics.laws.expansion import advance, expanded_at, expansions
+from pymc_mee._utils.indexing import once_each
 
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
@@ -152,7 +153,7 @@ def _descend(
 
 def _wary(point: DualPoint) -> DualPoint:
     """Return the point with a curvature that foresees the walls which cut steps short."""
-    terms = [term.wary(at) for term, at in zip(point.dual.terms, point.terms, strict=True)]
+    terms = once_each(lambda term, at: term.wary(at), point.dual.terms, point.terms)
     return point if all(map(is_, terms, point.terms)) else replace(point, terms=terms)
 
 

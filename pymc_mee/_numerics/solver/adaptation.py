@@ -6,7 +6,7 @@ Then the nodes follow the tilt, or are sharpened until their error meets the tol
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,13 +16,14 @@ from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint, Move
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, retreat, warm_start
 from pymc_mee._numerics.dual.terms import LinearTerm, Term
 from pymc_mee._numerics.integration.integrand import Integrand
-from pymc_mee._numerics.integration.integrator import Integrator
+from pymc_mee._numerics.integration.integrator import Focus, Integrator
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.stack import Stack, factor_moments
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.integration.term import NodeTerm
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
+from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.monitor import Monitor, OverBudgetError, logger
 from pymc_mee._utils.typing import Array
@@ -60,7 +61,7 @@ class Adaptation:
     balances: Balances
     rows: Array  # the block's observations, among all
     linear: LinearTerm | None
-    integrators: Sequence[Integrator]
+    integrators: Sequence[Integrator]  # by factor; copies of one factor may share theirs
     tolerance: float
     monitor: Monitor
     iterations: int = 0
@@ -87,23 +88,24 @@ class Adaptation:
     def dual(self, nodes: Sequence[Nodes] | None = None) -> Dual:
         """Return the dual on the integrators' nodes, or on others."""
         terms: list[Term] = [] if self.linear is None else [self.linear]
-        factors = []
-        for index, integrator in enumerate(self.integrators):
-            used, places = self._places[index]
-            design, extent = integrator.basis.design, integrator.extent
-            if not used.all():
-                design, extent = design[used], extent[:, used]
-            if not self._stacked:
-                if len(places) < len(self.rows) / _SCATTERED:
-                    design = sparse.csr_array(design)
-                design = embed(design, places, len(self.rows))
-                extent = embed(extent.T, places, len(self.rows)).T
-            chosen = integrator.nodes if nodes is None else nodes[index]
-            factors.append(NodeTerm(design, chosen, extent, self._trust[index]))
+        chosen = [each.nodes for each in self.integrators] if nodes is None else nodes
+        factors = once_each(self._term, self.integrators, range(len(chosen)), chosen)
         if self._stacked:
             stack = Stack(factors, [places for _, places in self._places], len(self.rows))
             return Dual(self.balances, [*terms, stack])
         return Dual(self.balances, [*terms, *factors])
+
+    def _term(self, integrator: Integrator, index: int, nodes: Nodes) -> NodeTerm:
+        used, places = self._places[index]
+        design, extent = integrator.basis.design, integrator.extent
+        if not used.all():
+            design, extent = design[used], extent[:, used]
+        if not self._stacked:
+            if len(places) < len(self.rows) / _SCATTERED:
+                design = sparse.csr_array(design)
+            design = embed(design, places, len(self.rows))
+            extent = embed(extent.T, places, len(self.rows)).T
+        return NodeTerm(design, nodes, extent, self._trust[index])
 
     def _lifted(self, dual: Dual, move: Move) -> Move:
         """Carry a move over to a dual whose bases may have grown."""
@@ -152,11 +154,14 @@ class Adaptation:
 
     def _follow(self, assessment: Assessment) -> None:
         """Let the nodes follow the tilt, and trust those further that did not have to."""
-        for index, integrator in enumerate(self.integrators):
+
+        def trust_after(integrator: Integrator, focus: Focus, trust: float) -> float:
             before = integrator.nodes
-            integrator.follow(assessment.focuses[index])
+            integrator.follow(focus)
             growth = integrator.boldness ** (1 if integrator.nodes is before else -1)
-            self._trust[index] = max(self._trust[index] * growth, integrator.trust)
+            return max(trust * growth, integrator.trust)
+
+        self._trust = once_each(trust_after, self.integrators, assessment.focuses, self._trust)
 
     def _report(self, round_: int, outcome: str) -> None:
         if logger.isEnabledFor(logging.DEBUG):
@@ -176,7 +181,7 @@ class Adaptation:
         """Before λ moves, refine nodes that are too sparse to show the shape of φ."""
         assessment = self._assess(responsive=True)
         jobs = zip(self.integrators, assessment.focuses, assessment.errors, strict=True)
-        for integrator, focus, error in jobs:
+        for integrator, focus, error in _distinct(jobs):
             integrator.resolve_curve(focus, error)
         self.start_from(None)
 
@@ -201,7 +206,7 @@ class Adaptation:
         """Add nodes where they fall short or miss mass, and say whether any was added."""
         fields = assessment.focuses, assessment.errors, assessment.goals
         jobs = list(zip(self.integrators, *fields, strict=True))
-        short = [job for job in jobs if not job[2] <= job[3]]
+        short = _distinct(job for job in jobs if not job[2] <= job[3])
         if short:
             digits = np.log(max(assessment.worst, self.tolerance)) / np.log(self.tolerance)
             count = sum(len(integrator.nodes) for integrator in self.integrators)
@@ -209,7 +214,7 @@ class Adaptation:
             for integrator, focus, error, goal in short:
                 integrator.sharpen(focus, error, goal)
             return True
-        return sum(job[0].finds_missed_mass(job[1], job[3]) for job in jobs) > 0
+        return sum(job[0].finds_missed_mass(job[1], job[3]) for job in _distinct(jobs)) > 0
 
     def _assess(self, responsive: bool) -> Assessment:
         multipliers = [
@@ -299,3 +304,8 @@ class Adaptation:
         if point.value < np.inf:
             candidates.append(repair(point, before.value))
         return min(candidates, key=lambda p: p.value), refuge.position
+
+
+def _distinct[Job: tuple](jobs: Iterable[Job]) -> list[Job]:
+    """Return one job for each integrator, which is a job's first entry."""
+    return list({id(job[0]): job for job in jobs}.values())

@@ -7,7 +7,9 @@ This takes a solve for each coordinate of each factor. Where those are many, a f
 random right-hand sides estimate the same lengths (Johnson and Lindenstrauss).
 """
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from pymc_mee._numerics.dual.terms import LinearTerm, tolerance_unit
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
 from pymc_mee._numerics.integration.stack import Stack, coordinate_runs, factor_moments, split_roots
 from pymc_mee._numerics.integration.summary import FactorSummary, parameter_covariance, summarize
+from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -45,7 +48,7 @@ class Assessment(NamedTuple):
 def factor_summaries(point: DualPoint) -> list[FactorSummary]:
     """Return the moments of the factors."""
     terms, moments = factor_moments(point)
-    return list(map(summarize, terms, moments, split_roots(point)[1] if terms else []))
+    return once_each(summarize, terms, moments, split_roots(point)[1] if terms else [])
 
 
 def assess(
@@ -68,7 +71,7 @@ def assess(
     sketched |= sum(term.design.shape[1] for term in terms) > _MOST_SOLVES
     curvature = point.curvature(point.slack) if responsive else None
     effects = (_Sketched if sketched else _Solved)(point, curvature, integrators, summaries, scale)
-    focuses, totals = [], []
+    focuses, totals, copies = [], [], Counter(map(id, integrators))
     for index, (integrator, root) in enumerate(zip(integrators, effects.roots, strict=True)):
         # An error matters against the spread of s, unless s is constant, and by how far it moves λ.
         spread = np.sqrt((root**2).sum()) + _CONSTANT * (1 + np.linalg.norm(moments[index].mean))
@@ -80,6 +83,8 @@ def assess(
         # Two rules can err alike in one direction, and the basis drops a little of φ.
         dropped = integrator.basis.floor * (integrator.basis.rank < len(focus.multipliers))
         sd = np.fmin(np.sqrt(summaries[index].variance) / integrator.scale, 1)
+        if (count := copies[id(integrator)]) > 1:  # which err alike, and not in quadrature
+            errors = replace(errors, features=errors.features * np.sqrt(count))
         effects.add(index, errors, sd * (integrator.unaligned * total + dropped))
         focuses.append(focus)
         totals.append(total)

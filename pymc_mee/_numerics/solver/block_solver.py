@@ -2,6 +2,7 @@
 
 from concurrent.futures import Executor
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,7 +22,7 @@ from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError, OutgrownError
 from pymc_mee._numerics.solver.block_result import BlockResult, block_result, convergence_error
-from pymc_mee._numerics.solver.blocks import Block
+from pymc_mee._numerics.solver.blocks import Block, first_copies
 from pymc_mee._numerics.solver.ensemble import Ensemble
 from pymc_mee._numerics.solver.head_start import head_start
 from pymc_mee._numerics.solver.state import Saved
@@ -75,11 +76,11 @@ class BlockSolver:
         resources = Resources(monitor.tick, executor, share)
         adaptation = None
         try:
-            integrators = [self._integrator(index, resources) for index in block.factors]
+            integrators = self._integrators(block, resources)
             adaptation = self._set_up(block, integrators, monitor, self._guess(block, integrators))
             while True:  # `Tails` refuses to widen a cube more than a few times
                 try:
-                    return self._run_or_settle(block, adaptation)
+                    return self._named(block, self._run_or_settle(block, adaptation))
                 except OutgrownError as outgrown:
                     integrators = [
                         old if wider is None else self._fresh(index, wider, resources)
@@ -110,6 +111,23 @@ class BlockSolver:
         adaptation.start_from(adaptation.point.position)
         result = self._run(block, adaptation)
         return result if isinstance(result, Conflict) else result._replace(shortfall=reached.worst)
+
+    def _integrators(self, block: Block, resources: Resources) -> list[Integrator]:
+        """Return each factor's integrator. Copies share one, unless its nodes are random."""
+        integrators: list[Integrator] = []
+        factors = [self.problem.curve.factors[index] for index in block.factors]
+        for index, first in zip(block.factors, first_copies(factors), strict=True):
+            shared = first < len(integrators) and isinstance(integrators[first], Cubature)
+            integrators.append(integrators[first] if shared else self._integrator(index, resources))
+        return integrators
+
+    def _named(self, block: Block, result: BlockResult | Conflict) -> BlockResult | Conflict:
+        """Give the result's own copies of a shared integrator the parameters of their factors."""
+        if isinstance(result, BlockResult):
+            for index, (integrator, *_) in zip(block.factors, result.factors, strict=True):
+                integrator.integrand = copy(integrator.integrand)
+                integrator.integrand.factor = self.problem.curve.factors[index]
+        return result
 
     def _integrator(self, index: int, resources: Resources) -> Integrator:
         curve = self.problem.curve

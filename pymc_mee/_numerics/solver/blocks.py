@@ -1,12 +1,17 @@
 """Split a problem into groups of terms and observations that share nothing."""
 
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from pickle import PicklingError
 from typing import NamedTuple
 
+import cloudpickle
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pymc_mee._numerics.problem import Problem
+from pymc_mee._numerics.problem import Factor, Problem
 from pymc_mee._utils.indexing import members_by_label
 from pymc_mee._utils.typing import Array
 
@@ -52,3 +57,21 @@ def independent_blocks(problem: Problem) -> list[Block]:
         members(np.arange(len(curve.factors)), labels[n_rows + n_columns :]),
     )
     return [block for block in blocks if any(map(len, block))]
+
+
+def first_copies(factors: Sequence[Factor]) -> list[int]:
+    """Return for each factor the first with the same formula, priors and rows.
+
+    Such copies, like the peaks of a spectrum that share one range, have the same P*.
+    """
+    on_rows = Counter(factor.rows.tobytes() for factor in factors)
+    firsts: dict[object, int] = {}
+
+    def identity(position: int, factor: Factor) -> object:
+        formula = getattr(factor.evaluate, "formula", None)
+        if formula is not None and on_rows[rows := factor.rows.tobytes()] > 1:
+            with suppress(PicklingError, TypeError):  # a prior may hold any Op
+                return rows, cloudpickle.dumps((formula, factor.cube_map, factor.law))
+        return position
+
+    return [firsts.setdefault(identity(at, factor), at) for at, factor in enumerate(factors)]

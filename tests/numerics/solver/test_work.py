@@ -8,8 +8,12 @@ import pytest
 
 import pymc_mee as mee
 from pymc_mee._graphs.tracing import evaluator
+from pymc_mee._graphs.tracing.kernels import on_distinct
+from pymc_mee._model.description import Description
+from pymc_mee._numerics.dual import newton
 from pymc_mee._numerics.integration import term
 from pymc_mee._numerics.integration.integrator import Resources
+from pymc_mee._numerics.solver.blocks import first_copies
 from pymc_mee._utils.monitor import Monitor, count_call
 from tests.numerics.solver.reference import entangled, fit_box
 
@@ -42,6 +46,70 @@ def test_one_shape_and_kept_covariances_change_nothing(curve, proportional, monk
     np.testing.assert_allclose(found.mean, plain.mean, atol=1e-5)
     np.testing.assert_allclose(found.sd, plain.sd, atol=1e-5)
     np.testing.assert_allclose(found.leverage, plain.leverage, atol=1e-3)
+
+
+def peaks(lower=(0, 0), widths=(0.4, 0.4)):
+    with pm.Model():
+        centre = pm.Uniform("centre", lower, 3)
+        heights = pm.Uniform("height", 0, 4, shape=2)
+        shapes = pt.exp(-(((X[:, None] - centre) / np.array(widths)) ** 2))
+        y = 2 * np.exp(-(((X - 1) / 0.4) ** 2)) + np.exp(-(((X - 2) / 0.4) ** 2))
+        pm.Normal("y", shapes @ heights, 0.2, observed=y)
+        return mee.fit(progressbar=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "firsts"),
+    [({}, [0, 0]), ({"lower": (0, 1e-9)}, [0, 1]), ({"widths": (0.4, 0.4 + 1e-9)}, [0, 1])],
+)
+def test_copies_of_a_factor_share_nodes_and_keep_their_names(model, firsts):
+    fit, apart = peaks(**model), peaks(lower=(0, 1e-12))
+    solution = fit._estimation.solution
+    factors = solution.problem.curve.factors
+    assert first_copies(factors) == firsts
+    for factor, tilted in zip(factors, solution.ensemble.factors, strict=True):
+        assert tilted.parameters.tolist() == [*factor.nonlinear, *factor.affine]
+    for name in ("centre", "height"):
+        gap = np.abs(fit.mean[name] - apart.mean[name])
+        assert np.all(gap <= fit.mean_error[name] + apart.mean_error[name] + 1e-8)
+    np.testing.assert_allclose(np.sort(fit.estimate["centre"]), [1, 2], atol=0.02)
+
+
+def test_repeated_points_get_the_same_values():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 5))[:, rng.integers(5, size=90)]
+    sizes = []
+
+    def cosine(x):
+        sizes.append(x.shape[1])
+        return np.cos(x)
+
+    np.testing.assert_array_equal(on_distinct(cosine, x), np.cos(x))
+    x[0, 7] += 1e-9  # outside the row by which points are sorted
+    np.testing.assert_array_equal(on_distinct(cosine, x), np.cos(x))
+    assert sizes == [5, 90]
+
+
+def test_a_curve_is_traced_once_whatever_the_noise(monkeypatch):
+    traced, trace = [], Description._traced_curve
+    monkeypatch.setattr(Description, "_traced_curve", lambda *x: traced.append(1) or trace(*x))
+    with pm.Model():
+        mean = pm.Uniform("size", -1, 4) * pt.cos(pm.Uniform("speed", 1, 6) * X)
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=Y)
+        mee.fit(progressbar=False).summary()
+    assert len(traced) == 1
+
+
+def test_groups_that_share_a_rate_take_few_steps(monkeypatch):
+    steps, newton_step = [], newton.newton_step
+    monkeypatch.setattr(newton, "newton_step", lambda x: steps.append(1) or newton_step(x))
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 6)
+    y = rng.uniform(1, 3, (400, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.05, (400, 6))
+    with pm.Model():
+        mean = pm.Uniform("start", 0, 5, shape=(400, 1)) * pt.exp(-pm.Uniform("rate", 0, 3) * x)
+        pm.Normal("y", mean, 0.05, observed=y)
+        mee.fit(progressbar=False)
+    assert len(steps) < 45
 
 
 def sines(t, xp):
