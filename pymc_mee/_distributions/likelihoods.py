@@ -15,15 +15,18 @@ from pytensor.graph.basic import Variable
 from pymc_mee._distributions.parameters import COUNT, INCREASING, NUMBER, POSITIVE, Rule, flatten
 from pymc_mee._graphs.inverse_links import (
     STRICT_GUARD,
+    OwnLink,
     binary_link,
     class_logits,
     monomial,
     ordered_link,
+    own_link,
+    stopping_link,
 )
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import random_sources
 from pymc_mee._numerics.laws import outcomes
-from pymc_mee._numerics.laws.classes import Choices, LinklessChoices, Ranks, RankTallies
+from pymc_mee._numerics.laws.classes import Choices, LinklessChoices, Ranks, RankTallies, Stages
 from pymc_mee._numerics.laws.links import Logit
 from pymc_mee._numerics.laws.outcomes import Outcome
 from pymc_mee._utils.axes import Shape
@@ -74,11 +77,22 @@ class Likelihood:
         )
 
 
+def linked(whole: Likelihood, lower: float = -np.inf, upper: float = np.inf) -> Likelihood:
+    """Take as the curve the argument of a link that has no name, if the curve ends in one."""
+    if (found := own_link(whole.curve, lower, upper)) is None:
+        return whole
+    return replace(whole, curve=found[1], build=partial(_linked, whole.build, found[0]))
+
+
+def _linked(whole: Callable[..., Outcome], link: OwnLink, y: Array, *rest: Array) -> Outcome:
+    return outcomes.Linked(y, whole(y, *rest), link)
+
+
 def poisson(mu: Variable, for_tails: bool = False) -> Likelihood:
     mean = monomial(mu)
     if mean.is_exponential or for_tails:
         return Likelihood(mean.log(), mu, outcomes.Counts, takes_log=not mean.is_exponential)
-    return Likelihood(mu, mu, outcomes.LinklessCounts)
+    return linked(Likelihood(mu, mu, outcomes.LinklessCounts), 0)
 
 
 def negative_binomial(n: Variable, p: Variable, for_tails: bool = False) -> Likelihood:
@@ -100,7 +114,8 @@ def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
     link, curve = binary_link(p, float(np.nanmax(known, initial=1))) or (None, p)
     if for_tails and link != Logit():
         link, curve = Logit(), pt.log(p) - pt.log1p(-p)
-    return Likelihood(curve, n * p, partial(outcomes.Trials, link=link), [trials])
+    found = Likelihood(curve, n * p, partial(outcomes.Trials, link=link), [trials])
+    return found if link else linked(found, 0, 1)
 
 
 def gamma(alpha: Any, scale: Variable, for_tails: bool = False) -> Likelihood:
@@ -153,6 +168,9 @@ def classes(n: Variable | None, p: Variable, n_classes: int) -> Likelihood:
         if n is None:
             return Likelihood(curve, p @ np.arange(n_classes), partial(Ranks, link=link), [cuts])
         return tallies(curve, build=partial(RankTallies, link=link), parameters=[trials, cuts])
+    if stages := stopping_link(p, n_classes):
+        build = partial(Stages, link=stages[0])
+        return tallies(stages[1], build=build, parameters=[trials], part_shape=(n_classes - 1,))
     if (logits := class_logits(p)) is None:
         return tallies(p, build=LinklessChoices, parameters=[trials], part_shape=(n_classes,))
     first, second = np.triu_indices(n_classes, 1)

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ from pytensor.graph.traversal import ancestors, graph_inputs, toposort
 from pytensor.tensor.basic import Alloc
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.special import Softmax
+from pytensor.tensor.special import LogAddExp, Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
+from scipy.ndimage import maximum_filter1d
 
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, random_sources, signed_terms
@@ -31,6 +34,9 @@ _CENTRAL = 0.02  # probabilities further than this from 0 and 1 keep their digit
 _DIGITS = 12  # to which the slope and intercept under a link are known
 _SIZES = np.geomspace(1e-4, 1e4, 200)
 _PROBES = np.concatenate([-_SIZES, _SIZES])
+_OVERFLOW = 300.0  # an argument up to which a link may be written with exponentials
+_SMOOTH = 1e-9  # the most that a link may rise between two probes, next to two where it is flat
+_TINY = 1e-150
 _POWERS = {ps.Reciprocal: -1.0, ps.Sqr: 2.0, ps.Sqrt: 0.5}
 
 
@@ -181,13 +187,55 @@ def binary_link(p: Variable, trials: float = 1.0) -> tuple[Link, Variable] | Non
     return None
 
 
+@dataclass(frozen=True)
+class OwnLink:
+    """A smooth, monotone map of the whole line, which is no link that has a name."""
+
+    function: Variable
+    slope: Variable
+    arguments: list[Variable]  # equal tensors
+    limits: tuple[float, float]
+
+    def __call__(self, m: Array) -> tuple[Array, Array]:
+        """Return the values, within the `limits`, and the slopes."""
+        flat = m.reshape((1,) * (self.arguments[0].ndim - 1) + (-1,))
+        values, slopes = evaluate([self.function, self.slope], dict.fromkeys(self.arguments, flat))
+        return np.clip(values, *self.limits).reshape(m.shape), np.nan_to_num(slopes).reshape(
+            m.shape
+        )
+
+
+@np.errstate(all="ignore")
+def own_link(x: Variable, lower: float, upper: float) -> tuple[OwnLink, Variable] | None:
+    """Return g and m with x = g(m), if x ends in such a map that stays between two limits."""
+    x = _bare(x)
+    if isinstance(x.owner_op, _MOVES):
+        found = own_link(x.owner.inputs[0], lower, upper)
+        return found and (found[0], _moved(x, found[1]))
+    probes = np.sort(_PROBES[np.abs(_PROBES) < _OVERFLOW])
+    for copies in _bottlenecks(x):
+        values = _probed(x, copies, probes.reshape((1,) * (x.ndim - 1) + (-1,))).ravel()
+        rises = np.diff(values) * np.sign(values[-1] - values[0])
+        # A clip has a corner where it turns flat. Rounding flattens a tail only bit by bit.
+        is_flat, noise = rises <= 0, _SMOOTH * (1 + np.abs(values[1:]))
+        is_rough = (rises < -noise) | (rises > noise) & maximum_filter1d(is_flat, 3)
+        if np.all((values >= lower) & (values <= upper)) and not (is_rough.any() or is_flat.all()):
+            slopes = pt.grad(
+                None, copies, known_grads={x: pt.ones_like(x)}, null_gradients="return"
+            )
+            if all(isinstance(slope, pt.TensorVariable) for slope in slopes):
+                limits = np.nextafter(lower, upper) + _TINY, np.nextafter(upper, lower)
+                return OwnLink(x, pt.add(0.0, *slopes), copies, limits), copies[0]
+    return None
+
+
 def _bottlenecks(p: Variable) -> Iterator[list[Variable]]:
     """Yield each tensor, with its equals, of which p is a fixed function entry by entry."""
     order = {node: place for place, node in enumerate(toposort([p]))}
     frontier = {p}
     while frontier:
         last = max(frontier, key=lambda x: order.get(x.owner, -1))
-        if not isinstance(last.owner_op, Elemwise | ViewOp) and _bare(last) is last:
+        if not isinstance(last.owner_op, Elemwise | ViewOp | LogAddExp) and _bare(last) is last:
             return
         frontier = frontier - {last} | {x for x in last.owner.inputs if _number(x) is None}
         copies = list(frontier)
@@ -241,6 +289,20 @@ def ordered_link(p: Variable) -> tuple[Link, Variable, Variable] | None:
             continue
         if (line := _line_under_link(cuts.ravel(), below.ravel())) and line[2] > 0:
             return line[0], _affine(predictor[..., 0], 0, line[2]), _affine(cutpoints, *line[1:])
+    return None
+
+
+@np.errstate(all="ignore")
+def stopping_link(p: Variable, n_classes: int) -> tuple[Link, Variable] | None:
+    """Return F and m, if a class that is reached is the one chosen with the probability F(mₖ)."""
+    chances = np.random.default_rng(0).uniform(0.1, 0.9, n_classes - 1)
+    shares = np.append(chances, 1) * np.append(1, np.cumprod(1 - chances))
+    sliced = (x.owner.inputs[0] for x in ancestors([p]) if isinstance(x.owner_op, Subtensor))
+    for x in dict.fromkeys(x for x in sliced if x.ndim == p.ndim and random_sources([x])):
+        with suppress(ModelError, ValueError, IndexError):  # p is no function of x alone
+            found = _probed(p, [x], chances.reshape((1,) * (p.ndim - 1) + (-1,)))
+            if np.allclose(found.reshape(n_classes), shares):
+                return binary_link(x)
     return None
 
 

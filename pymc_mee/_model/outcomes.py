@@ -50,7 +50,8 @@ def read_outcome(
         return _read_classes(rv.name, n[0] if n else None, p, values, evaluate)
     if family.likelihood is None or (family.moving and not is_weighted):
         return None
-    return _floored(family.likelihood(*node.op.dist_params(node)), values)
+    found = _floored(family.likelihood(*node.op.dist_params(node)), values)
+    return likelihoods.linked(found) if found.takes_log else found
 
 
 def _floored(likelihood: Likelihood, values: Array) -> Likelihood:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from pymc_mee._numerics.laws.links import Link, Loss
-from pymc_mee._numerics.laws.outcomes import Outcome, count_loss, is_count
+from pymc_mee._numerics.laws.outcomes import Outcome, Trials, count_loss, is_count
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
@@ -126,6 +126,33 @@ class Choices(_Tallies):
 
     def _shares(self, m: Array) -> Array:
         return np.exp(self._log_shares(m))
+
+
+@dataclass(frozen=True)
+class Stages(_Tallies):
+    """Tallies of classes met in turn, at each of which one stops with the probability F(m)."""
+
+    link: Link
+
+    @property
+    def width(self) -> int:
+        return self.y.shape[-1] - 1
+
+    @cached_property
+    def _trials(self) -> Trials:
+        reached = self.y[:, ::-1].cumsum(axis=-1)[:, :0:-1]
+        return Trials(self.y[:, :-1].ravel(), reached.ravel(), self.link)
+
+    def _shares(self, m: Array) -> Array:
+        m = m.reshape(-1, self.width)
+        passed = np.pad(self.link.log_sf(m).cumsum(axis=-1), [(0, 0), (1, 0)])
+        return np.exp(passed + np.pad(self.link.log_cdf(m), [(0, 0), (0, 1)]))
+
+    def loss(self, m: Array) -> Loss:
+        return self._trials.loss(m)
+
+    def start(self) -> Array:
+        return self._trials.start()
 
 
 @dataclass(frozen=True)

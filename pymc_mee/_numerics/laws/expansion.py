@@ -25,7 +25,7 @@ from pymc_mee._utils.typing import Array
 _LONGEST_RESIDUAL = 1e6  # which leaves m ten digits
 _FLATTEST = 1e-20
 _SUFFICIENT = 0.9  # the share of a step's gain that may be lost; a quadratic loses half
-_SLIGHT = 1e-4  # an error, in sds, at which a step is safe though rounding hides its gain
+_SLIGHT, _ROUNDED = 1e-4, 1e-8  # errors, in sds, at which losses and slopes keep too few digits
 _MOST_HALVINGS = 60
 
 
@@ -129,7 +129,7 @@ def advance(
         (weights[rows] * step) @ x for ((rows, _), step), x in zip(pairs, changes, strict=True)
     )
     for share in 0.5 ** np.arange(_MOST_HALVINGS):
-        new, excess, error = [], 0.0, 0.0
+        new, excess, turn, error = [], 0.0, 0.0, 0.0
         for ((rows, law), step), change in zip(pairs, changes, strict=True):
             there = Expansion(
                 law.outcome, law.point + share * step, 0 if tilt is None else tilt[rows]
@@ -137,10 +137,13 @@ def advance(
             rise = weights[rows] @ (there.loss.value - law.loss.value)
             excess += rise - share * np.einsum("i,i,i", weights[rows], law.loss.slope, step)
             missed = there.loss.slope - law.loss.slope
-            missed -= change
+            turn += np.einsum("i,i,i", weights[rows], missed, step)
+            missed -= share * change
             missed *= there.sd
             error = max(error, missed.max(), -missed.min())
             new.append(there)
-        if excess <= _SUFFICIENT * share * gain or (error < _SLIGHT and np.isfinite(excess)):
+        if error < _SLIGHT and np.isfinite(excess):  # rounding hides it, but not the slopes' turn
+            excess = share * turn / 2 if error > share * _ROUNDED else 0.0
+        if excess <= _SUFFICIENT * share * gain:
             return with_expansions(noise, new), error if share == 1 else np.inf
     return noise, np.inf

@@ -5,6 +5,7 @@ It is the argument of the link, where the model has one.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -19,6 +20,7 @@ from pymc_mee._utils.typing import Array
 
 _RUN = 2**13  # rows
 _TRACE = 1e-9  # stands for a count of 0 where there is no link, and so keeps the mean in range
+_STARTS = np.sinh(np.linspace(-6, 6, 241))  # arguments among which a link is inverted
 _LARGEST_RATE = 1e15  # from which counts are drawn: they stay whole numbers in floating point
 
 
@@ -354,6 +356,55 @@ class Readings(Outcome):
 
     def at_least(self, limit: Array, m: Array) -> tuple[Link, Array, Any]:
         return Probit(), (m - self._on_line(limit)) / self.sigma, 1 / self.sigma
+
+
+@dataclass(frozen=True)
+class Linked(Outcome):
+    """An outcome whose own predictor is a monotone function of m, which `link` gives with slopes.
+
+    ℓ need not be convex in m, so its curvature is the expected one, as in Fisher's scoring.
+    """
+
+    whole: Outcome
+    link: Callable[[Array], tuple[Array, Array]]
+
+    def loss(self, m: Array) -> Loss:
+        inner, rate = self.link(m)
+        value, slope, curvature = self.whole.loss(inner)
+        information = self.whole.information(inner)
+        curvature = curvature if information is None else information
+        return Loss(value, slope * rate, curvature * rate**2)
+
+    def log_peak(self) -> Array:
+        return self.whole.log_peak()
+
+    def start(self) -> Array:
+        values = self.link(_STARTS)[0]
+        order = np.argsort(values)
+        return np.interp(self.whole.start(), values[order], _STARTS[order], 0, 0)
+
+    def mean(self, m: Array) -> Array:
+        return self.whole.mean(self.link(m)[0])
+
+    def draw(self, m: Array, rng: np.random.Generator) -> Array:
+        return self.whole.draw(self.link(m)[0], rng)
+
+    def is_possible(self) -> Array:
+        return self.whole.is_possible()
+
+    def unit(self, m: Array) -> Any:
+        return np.maximum(np.abs(m), 1)
+
+    @property
+    def is_discrete(self) -> bool:  # type: ignore[override]
+        return self.whole.is_discrete
+
+    @property
+    def shows_dispersion(self) -> bool:
+        return self.whole.shows_dispersion
+
+    def observing(self, y: Array) -> Self:
+        return replace(self, y=y, whole=self.whole.observing(y))
 
 
 @dataclass(frozen=True)

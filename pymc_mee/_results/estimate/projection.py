@@ -8,10 +8,10 @@ import numpy as np
 from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
 from pymc_mee._fitting.least_squares import LeastSquares
 from pymc_mee._numerics.integration.integrand import even_points
-from pymc_mee._numerics.laws.classes import Choices
+from pymc_mee._numerics.laws.classes import Choices, Stages
 from pymc_mee._numerics.laws.expansion import Expansion, expansions
 from pymc_mee._numerics.laws.links import Loss
-from pymc_mee._numerics.laws.outcomes import Amounts, Counts, Trials
+from pymc_mee._numerics.laws.outcomes import Amounts, Counts, Linked, Trials
 from pymc_mee._numerics.problem import Curve, Factor, Linear
 from pymc_mee._numerics.solver import Ensemble, Solution
 from pymc_mee._numerics.solver.blocks import Block
@@ -193,7 +193,7 @@ def _divergence(law: Expansion) -> Callable[[Array], Loss]:
     the others, the excess of the observed loss over its tangent stands in.
     """
     outcome, point = law.outcome, law.point
-    if isinstance(outcome, Counts | Trials | Amounts | Choices):
+    if isinstance(outcome, Counts | Trials | Amounts | Choices | Stages | Linked):
         outcome = outcome.observing(outcome.mean(point))
     least = Expansion(outcome, point).loss
 
