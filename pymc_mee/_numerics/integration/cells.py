@@ -70,7 +70,7 @@ def is_partition(lower: Array, width: Array, levels: Array) -> bool:
 
 def worst_cells(scores: Array, reduction: float) -> Array:
     """Return the cells to halve so that the rest hold a share `reduction` of the error."""
-    if not reduction < 1:
+    if reduction >= 1:  # NaN, where the check rule dwarfs the other, must halve a cell
         return np.zeros(0, int)
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf))
     left = 1 - np.cumsum(scores[order]) / scores.sum()

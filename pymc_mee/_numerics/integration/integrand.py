@@ -38,6 +38,9 @@ _LEAST_JUMP = 1e-3  # of φ's size; less is cancellation at a removable singular
 _BESIDE, _POINTED = 1e-9, 0.2  # at a pole, log |φ| falls by more than this within this distance
 # Over these distances from a face, the steps of a logarithm's cube grow less than a pole's.
 _GAPS, _POWER = (1e-4, 1e-8, 1e-12), 3.0
+# The cube ends at the last of these distances from a pole at which φ can still be balanced: where
+# it is within this multiple of its size at the first.
+_APPROACH, _BALANCED = np.geomspace(0.5, 3e-7, 32), 1e10
 _DWARFED = 20.0  # a top this far below the highest, in log |φ|, may be rounding
 _FLAT = 1e-6  # a median variation below this share of the upper quartile counts as none
 _BEND = 2e-3  # of each axis: enough to miss a 0/0, too little to cost a rule its order
@@ -188,7 +191,7 @@ class Integrand:
         """The log of |θ|ᵏ p₀ at each open end, against the bulk: (k, axis, end, parameter)."""
         cube_map, base = self.cube_map, prior_points(self.cube_map, 1)[0]
         logs = np.full((2, cube_map.dimension, 2, cube_map.size), -np.inf)
-        for axis, end in np.argwhere(cube_map.open_ends):
+        for axis, end in np.argwhere(cube_map.open_ends & ~self.singular):
             at_end = np.where(np.arange(len(base)) == axis, end, base)
             values, log_prior = cube_map(np.vstack([base, at_end]))
             log_distance = np.log1p(np.abs(values[1] - values[0]) / cube_map.scale)
@@ -317,13 +320,16 @@ def opened_where_infinite(cube_map: CubeMap, curve: Callable[[Array], Array]) ->
     singular[axes, ends] = np.isinf(curve(values)).any(axis=(1, 2)) & (log_prior > -np.inf)
     if not singular.any():
         return cube_map
-    sizes, poles = [], np.zeros_like(singular)
-    for gap in _GAPS:
-        unit[np.arange(len(axes)), axes] = np.abs(ends - gap)
-        sizes.append(curve(cube_map(unit)[0]))
-    outer, inner = np.abs(np.diff(sizes, axis=0)).max(axis=(2, 3))
-    poles[axes, ends] = ~(inner < _POWER * outer)
-    return FadedMap(cube_map, singular, poles)
+    gaps, distances = np.zeros(singular.shape), np.append(_GAPS, _APPROACH)
+    for axis, end in np.argwhere(singular):
+        unit = np.tile(prior_points(cube_map, 1), (len(distances), 1))
+        unit[:, axis] = np.abs(end - distances)
+        close, approach = np.split(curve(cube_map(unit)[0]), [len(_GAPS)])
+        outer, inner = np.abs(np.diff(close, axis=0)).max(axis=(1, 2))
+        if not inner < _POWER * outer:
+            sizes = np.abs(approach).max(axis=(1, 2))
+            gaps[axis, end] = _APPROACH[sizes <= _BALANCED * sizes[:2].max()].min(initial=0.5)
+    return FadedMap(cube_map, singular, gaps)
 
 
 def prior_points(cube_map: CubeMap, count: int) -> Array:

@@ -11,7 +11,6 @@ from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.typing import Array
 
 _FADE = 12.0  # normal sds, past which lies less than the 1e-30 that a cube may leave out
-_SHORT_FADE = 5.0  # 3e-7 of the way from a pole, where φ is still of a size that can be balanced
 
 
 class CubeMapError(ModelError):
@@ -149,18 +148,18 @@ class FadedMap(CubeMap):
     """The same law, with the closed ends `fading` opened: its density there dies as a Normal's.
 
     Such an end of the cube is empty, as it must be beside an unbounded component of a mixture, and
-    the way to it is stretched, which tames a singularity of φ. At a `steep` end, as of a pole, the
-    cube stops sooner, and the tilt must empty what it leaves out.
+    the way to it is stretched, which tames a singularity of φ. The cube stops short of an end by
+    its share of the axis in `gaps`, as at a pole, and the tilt must empty what that leaves out.
     """
 
-    def __init__(self, base: CubeMap, fading: Array, steep: Array | bool = False) -> None:
+    def __init__(self, base: CubeMap, fading: Array, gaps: Array | float = 0.0) -> None:
         self.base, self.fading, self.open_ends = base, fading, base.open_ends | fading
-        self.steep = fading & steep
+        self.steep = fading & (gaps > 0)
         self.size, self.scale, self.log_volume = base.size, base.scale, base.log_volume
         self.levels, self.entries = base.levels, base.entries
         self._axes = np.flatnonzero(fading.any(axis=1))
         signs = (fading[self._axes] * [-1, 1]).T
-        depths = signs * np.where(self.steep, _SHORT_FADE, _FADE)[self._axes].T
+        depths = signs * np.where(self.steep, -ndtri(gaps / 2), _FADE)[self._axes].T
         self._start, self._span = depths[0], depths[1] - depths[0]
         self._low, self._share = (1 + signs[0]) / 2, (signs[1] - signs[0]) / 2
         self._reach = np.where(signs, [[-np.inf], [np.inf]], [[0], [1]])

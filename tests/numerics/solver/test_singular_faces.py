@@ -77,3 +77,33 @@ def test_mass_on_the_face_is_refused(statistic, target, face):
 def test_a_moment_out_of_reach_is_infeasible():
     with pytest.raises(mee.InfeasibleError):
         from_moments(up_to(1), lambda x: [pt.log(x)], [2])
+
+
+TIMES = np.linspace(0.1, 3, 25)
+ERRORS = np.random.default_rng(1).normal(0, 0.05, 25)
+
+
+def regression(curve, lowest=0):
+    with pm.Model():
+        mean = pm.Uniform("a", 0, 5) + curve(pm.Uniform("x", lowest, 4))
+        pm.Normal("y", mean, 0.05, observed=2 + curve(1.5) + ERRORS)
+        return mee.fit(time_limit=10)
+
+
+@pytest.mark.parametrize("power", [1, 4, 6, 12])
+def test_a_regression_beside_a_steep_pole(power):
+    fit = regression(lambda x: TIMES * (1.5 / x) ** power)
+    slope, level = np.polyfit(TIMES, ERRORS, 1)
+    assert fit.estimate["a"] == pytest.approx(2 + level, abs=2e-3)
+    assert fit.estimate["x"] == pytest.approx(1.5 * (1 + slope) ** (-1 / power), abs=2e-3)
+    assert 1.5 < fit.mean["x"] < 4
+
+
+def test_a_pole_of_another_order_in_each_row():
+    whole, apart = (regression(lambda x: x**-TIMES, lowest) for lowest in (0, 0.3))
+    assert_allclose(whole.estimate["x"], apart.estimate["x"], 1e-3)
+
+
+def test_poles_that_cancel_on_the_face_are_named():
+    with pytest.raises(mee.ConvergenceError, match=r"times the noise near x = \S+e-1"):
+        regression(lambda x: TIMES / x**12 - TIMES**2 / x**6)
