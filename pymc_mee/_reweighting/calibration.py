@@ -82,6 +82,8 @@ class Calibrator:
         if isinstance(weight, Weight):
             return self._from_scratch(term, weight.noise), weight
         noisy, rows = self.noise.scale > 0, np.arange(len(self.used))
+        log_prior = term.table.log_prior
+        most = -log_prior.min(where=log_prior > -np.inf, initial=0)  # with all weight on one draw
 
         def solve_at(weight: float, near: Rung | None) -> Rung:
             found = self._near(near.solution, weight) if near else self._from_scratch(term, weight)
@@ -90,7 +92,8 @@ class Calibrator:
                 block = BlockCurvature(rows, rows[:0], found.curvature(), [])
                 return DualCurvature([block], len(rows))
 
-            return Rung(weight, self.noise, 1.0 * noisy, found.point.noise.eta, curvature, found)
+            eta = found.point.noise.eta
+            return Rung(weight, self.noise, 1.0 * noisy, eta, curvature, found, None, most)
 
         first = first_rung(solve_at, term.variance(term.untilted)[noisy], self.noise.scale[noisy])
         chosen, rung = choose_weight(weight, solve_at, first)

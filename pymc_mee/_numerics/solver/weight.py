@@ -40,6 +40,7 @@ _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
 _TRACE = 1e-5  # of a degree of freedom; it shows a prior that is 1e5 times narrower than the rest
+_SPENT = 0.01  # of one row's mean part of χ²: a fall that is not worth a greater weight
 _ALLOWANCE = 0.5  # the least score itself now and then lies far out, at ten times the error
 _UNPREDICTED = 10.0  # a least score this many times the noise and the best fit, and not halved
 _CLOSE = 0.02  # of the way from the least score up to the level
@@ -87,6 +88,7 @@ class Rung:
     curvature: Callable[[], DualCurvature]
     solution: Any  # the caller's own
     sd: Array | None = None  # of each row's error, if that is not the sd of its law
+    most_divergence: float = np.inf  # that KL(P) can have at any weight
 
     @property
     def count(self) -> int:
@@ -268,9 +270,13 @@ def _is_complete(rungs: list[Rung]) -> bool:
 
 
 def _step(solve_at: SolveAt, rungs: list[Rung], decades: float) -> bool:
-    """Add a rung, unless floating point has no better fit to give."""
+    """Add a rung, unless the problem or floating point has no better fit to give."""
+    last = rungs[-1]
+    # The objective is least at `last`, so no fit has a χ² lower by more than 2·KL(P) / w.
+    if 2 * last.most_divergence / last.weight < _SPENT * last.chi2 / last.count:
+        return False
     try:
-        rungs.append(solve_at(rungs[-1].weight * 10.0**decades, rungs[-1]))
+        rungs.append(solve_at(last.weight * 10.0**decades, last))
     except ConvergenceError as error:
         if isinstance(error, TimeLimitError) or len(rungs) == 1:
             raise
