@@ -5,9 +5,8 @@ value still varies from one sample to the next (Deville and Särndal's residual 
 the regression of the value on the columns, ridged by their noise, the variance is that of the
 weighted residuals, plus βᵀ Cov(noise) β from the targets themselves.
 
-An entropy that weighs more than by default holds the means back from their targets: a bias.
-The error is then that of the means at the default weight, with the distance to them, which one
-Newton step gives.
+Bounds, or an entropy that weighs more than by default, hold the means back from noisy targets: a
+bias. The error then counts the distance to the means at the default weight and without bounds.
 """
 
 from copy import copy
@@ -18,6 +17,7 @@ import numpy as np
 import pandas as pd
 
 from pymc_mee._numerics.dual.dual import Balances, Dual
+from pymc_mee._numerics.dual.newton import minimize
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds
 from pymc_mee._reweighting.predictions import Predictions, Rows
@@ -30,6 +30,7 @@ from pymc_mee._utils.user_data import as_array, as_floats, in_memory
 from pymc_mee._utils.weights import effective_size
 
 _UNCHANGED = 1e-7  # in the balances' units: the means of a table that nobody has edited
+_MOST_STEPS = 50  # towards the weights that nothing holds back, which an error needs only roughly
 _HELD_NUMBERS = 2**23  # of the values at one time
 
 
@@ -54,8 +55,8 @@ def weighted_means(
     table, own_balances = solved.table, solved.balances
     balances = copy(own_balances)
     balances.weights = np.maximum(own_balances.weights, 1)
-    term = DrawTerm(table)
-    term = term if solved.bounds is None else BoundedTerm(term, solved.bounds)
+    plain = DrawTerm(table)
+    term = plain if solved.bounds is None else BoundedTerm(plain, solved.bounds)
     dual = Dual(balances, [term])
     point = dual.at(dual.lift(solved.multipliers))
     if not np.all(np.abs(point.terms[0].mean - solved.mean) <= _UNCHANGED * dual.unit):
@@ -65,8 +66,10 @@ def weighted_means(
         )
     curvature, bending = point.curvature(point.slack), term.bending(point.terms[0])
     noise_root = sparse_root(balances.noise, solved.multipliers / balances.weights)
-    unmet = point.gradient * (balances.weights > own_balances.weights)
-    unmet[point.slack] = 0
+    unheld = weights
+    if np.any(((own_balances.weights < 1) | bool(solved.bounds)) & (balances.noise.scale > 0)):
+        free = Dual(balances, [plain])
+        unheld = plain.weights(minimize(free.at(free.origin()), _MOST_STEPS).point.terms[0].eta)
     # Residuals are smaller than errors, by the degrees of freedom that the balances took.
     size, count = effective_size(weights), len(np.unique(groups[weights > 0]))
     fitted = min(curvature.leverage().sum(), np.count_nonzero(solved.multipliers))
@@ -85,12 +88,13 @@ def weighted_means(
             )
         means = weights @ own
         own -= means
+        bias = unheld @ own
         pulls = table.weighted_sums(bending[:, None] * (own - bending @ own / bending.sum()))
         slopes = curvature.solve(pulls.T)[0]
         own -= table.times(slopes) - solved.mean @ slopes
         variance = [np.sum(np.bincount(groups, weights * x) ** 2) for x in own.T]
         variance = inflation * np.array(variance) + np.sum((noise_root.T @ slopes) ** 2, axis=0)
-        found[chunk] = np.transpose([means, np.sqrt(variance + (unmet @ slopes) ** 2)])
+        found[chunk] = np.transpose([means, np.sqrt(variance + bias**2)])
     return pd.DataFrame(found, source.names, ["estimate", "stderr"])
 
 

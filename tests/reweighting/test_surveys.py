@@ -362,3 +362,33 @@ def test_intervals_count_the_shrinkage_of_noisy_targets(weight):
         found = result.average(x + rng.normal(0, 0.3, x.shape))
         covered.append(np.abs(found["estimate"] - truth) < 1.96 * found["stderr"])
     assert 0.91 <= np.mean(covered) <= 0.98
+
+
+def held_by_bounds(seed, entropy_weight=0.5):
+    """Return draws whose true means, 0.6 and 0, lie beyond the bounds, and their reweighting."""
+    rng = np.random.default_rng(seed)
+    draws, targets = rng.normal(size=(500, 2)), rng.normal([0.6, 0], 0.03)
+    bounds = (0.6, 1.5)
+    return draws, mee.reweight(
+        draws, targets, sigma=0.03, bounds=bounds, entropy_weight=entropy_weight
+    )
+
+
+def test_intervals_count_what_bounds_keep_from_noisy_targets():
+    for draws, result in map(held_by_bounds, range(5)):
+        estimate, stderr = result.average(draws[:, 0]).iloc[0]
+        assert 0.5 < (0.6 - estimate) / stderr < 1.96
+
+
+@pytest.mark.parametrize("rule", ["auto", "cv"])
+def test_the_search_for_a_weight_ends_soon_where_bounds_keep_chi2_high(rule, monkeypatch):
+    weights, minimize = [], solve.minimize
+
+    def counted(start, steps):
+        weights.append(start.dual.balances.weights.max())
+        return minimize(start, steps)
+
+    monkeypatch.setattr(solve, "minimize", counted)
+    for seed in range(3):
+        held_by_bounds(seed, rule)
+    assert max(weights) < 1e5  # by 1e8, Newton's method crawls among clipped rows
