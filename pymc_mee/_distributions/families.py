@@ -20,7 +20,7 @@ from pymc_mee._distributions.parameters import (
     POSITIVE,
     PROBABILITY,
     RATE,
-    Rule,
+    Requirement,
 )
 from pymc_mee._distributions.points import Points, PointsRV
 from pymc_mee._numerics import laws
@@ -36,7 +36,7 @@ _MAX_INTEGERS = 10_000_000  # in the table of a DiscreteUniform
 class Family(NamedTuple):
     """A row of the table. Parameters are given, and counted, in the order of the family's Op."""
 
-    rules: Mapping[str, Rule] = {}  # what the parameters of `law` must be
+    rules: Mapping[str, Requirement] = {}  # what the parameters of `law` must be
     law: Callable[..., Law | None] | None = None  # if entries are independent, with closed tilts
     moving: tuple[int, ...] = ()  # the parameters that move with the mean, in a mean plus noise
     location: int | None = None  # the location and the scale, which may depend on other variables

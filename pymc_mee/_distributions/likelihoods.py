@@ -12,7 +12,14 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pymc_mee._distributions.parameters import COUNT, INCREASING, NUMBER, POSITIVE, Rule, flatten
+from pymc_mee._distributions.parameters import (
+    COUNT,
+    INCREASING,
+    NUMBER,
+    POSITIVE,
+    Requirement,
+    flatten,
+)
 from pymc_mee._graphs.inverse_links import (
     STRICT_GUARD,
     OwnLink,
@@ -40,7 +47,7 @@ class Parameter(NamedTuple):
 
     name: str
     tensor: Variable
-    rule: Rule
+    rule: Requirement
     core: int = 0
 
 

@@ -11,14 +11,14 @@ from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array, Label
 
 # What a parameter must be, in words and as a test.
-type Rule = tuple[str, Callable[[Array], Array]]
-FINITE: Rule = ("finite", np.isfinite)
-NUMBER: Rule = ("a number", lambda x: ~np.isnan(x))
-POSITIVE: Rule = ("positive and finite", lambda x: (x > 0) & (x < np.inf))
-RATE: Rule = ("finite and not negative", lambda x: (x >= 0) & (x < np.inf))
-COUNT: Rule = ("a whole number, not negative", lambda x: (x >= 0) & (x % 1 == 0))
-PROBABILITY: Rule = ("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
-INCREASING: Rule = ("increase along its last axis", lambda x: (np.diff(x) > 0).all(axis=-1))
+type Requirement = tuple[str, Callable[[Array], Array]]
+FINITE: Requirement = ("finite", np.isfinite)
+NUMBER: Requirement = ("a number", lambda x: ~np.isnan(x))
+POSITIVE: Requirement = ("positive and finite", lambda x: (x > 0) & (x < np.inf))
+RATE: Requirement = ("finite and not negative", lambda x: (x >= 0) & (x < np.inf))
+COUNT: Requirement = ("a whole number, not negative", lambda x: (x >= 0) & (x % 1 == 0))
+PROBABILITY: Requirement = ("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+INCREASING: Requirement = ("increase along its last axis", lambda x: (np.diff(x) > 0).all(axis=-1))
 
 
 def flatten(values: Array, shape: Shape, subject: str, core: int = 0) -> Array:
@@ -36,7 +36,7 @@ def flatten(values: Array, shape: Shape, subject: str, core: int = 0) -> Array:
 
 def check_parameters(
     flat: dict[str, Array],
-    rules: Mapping[str, Rule],
+    rules: Mapping[str, Requirement],
     subject: str,
     label: Label,
     may_meet: bool = False,

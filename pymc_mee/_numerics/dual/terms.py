@@ -13,6 +13,7 @@ from pymc_mee._utils.typing import Array, Matrix
 
 _LARGEST_DENSE_ROOT = 1000
 _FAR = 1e200  # stands in for an infinite end, so that a zero slope times it is zero
+_SDS_A_WIDTH = 5  # of an unbounded law: about a Normal's central 99%, as for a cube map
 
 
 class TermMoments(NamedTuple):
@@ -101,7 +102,7 @@ class LinearTerm(Term):
 def tolerance_unit(law: Law) -> Array:
     """Return the width of each bounded entry, and five sds of the others."""
     width = law.upper - law.lower
-    return np.maximum(np.where(np.isfinite(width), width, 5 * law.scale), 1e-300)
+    return np.maximum(np.where(np.isfinite(width), width, _SDS_A_WIDTH * law.scale), 1e-300)
 
 
 def sparse_root(law: Law, eta: Array) -> Matrix:
