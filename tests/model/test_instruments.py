@@ -143,3 +143,26 @@ def test_observations_are_held_out_of_the_moments(of):
     assert_allclose(fit.loo(folds, of=of).predicted["y"], expected, atol=1e-6)
     table = mee.compare({"IV": fit}, of=of, folds=folds, draws=20, random_seed=0)
     assert_allclose(table["rmse"], np.sqrt(np.nanmean((Y - expected) ** 2)), rtol=1e-6)
+
+
+def notes_on(rows, observed):
+    with pm.Model():
+        mu = rows(X @ pm.Normal("b", 0, 100, shape=2))
+        mee.Balance("y", mu, noise=pm.Normal.dist(0, 20), observed=observed)
+        return mee.fit(progressbar=False).summary()["note"]
+
+
+def test_moments_that_are_formed_by_hand_are_pointed_out():
+    for rows, observed in [
+        (lambda line: Z.T @ line, Z.T @ Y),
+        (lambda line: pt.dot(line, pm.Data("z", Z)) / R, Y @ Z / R),
+        (lambda line: (Z * (Y - line)[:, None]).mean(axis=0), np.zeros(4)),
+    ]:
+        assert notes_on(rows, observed).str.contains("instruments=Z").all()
+
+
+def test_kernels_and_totals_are_not_taken_for_moments():
+    kernel = np.exp(-np.outer(np.arange(6), np.linspace(0, 1, R)))
+    totals = np.eye(4)[np.random.default_rng(0).integers(4, size=R)].T
+    for matrix in (kernel, totals):
+        assert not notes_on(pt.constant(matrix).dot, matrix @ Y).str.contains("instruments").any()

@@ -1,16 +1,22 @@
 """The errors of moments, from the residuals of the observations that they sum."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+from pytensor.scalar import Mul
+from pytensor.tensor.math import Dot
 from scipy import sparse, special
 
 from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.traversal import core_op, is_elementwise, random_sources, sources
 from pymc_mee._results.uncertainty.linearization import Linearization
 from pymc_mee._utils.matrices import dense, embed
 from pymc_mee._utils.typing import Array, Matrix
 
 _UNIDENTIFIED = 1e-9  # the relative singular value of a direction that no moment responds to
+# Moments are few, and each sums many records: so many times its own number, and this share of all.
+_MOST_MOMENTS, _RECORDS, _FULL = 200, 5, 0.1
 
 
 def moment_clusters(estimation: Estimation, clusters: Array | None) -> dict[str, Array | None]:
@@ -64,3 +70,35 @@ class MomentErrors(NamedTuple):
             return np.nan
         explained = spare @ np.linalg.lstsq(spare, np.ones(len(spare)))[0]
         return float(special.chdtrc(spare.shape[1], explained.sum()))
+
+
+def looks_like_moments(estimation: Estimation, name: str) -> bool:
+    """Whether a variable's rows are written as Zᵀφ, for a Z that holds data on many records.
+
+    A kernel's weights are smooth or few, and those of totals share no record. Data are neither.
+    """
+    description, observation = estimation.description, estimation.description.observations[name]
+    count = observation.values.size
+    if observation.likelihood or observation.instruments or not 1 < count <= _MOST_MOMENTS:
+        return False
+    sizes = {latent.rv: math.prod(latent.shape) for latent in description.latents.values()}
+    for node in (x.owner for x in sources([observation.curve]) if x.owner):
+        if not (isinstance(core_op(node), Dot) or is_elementwise(node, Mul)):
+            continue
+        fixed = [x for x in node.inputs if x.ndim == 2 and not random_sources([x])]
+        if len(node.inputs) != 2 or len(fixed) != 1:
+            continue
+        [curve] = (x for x in node.inputs if x is not fixed[0])
+        [weights] = description.evaluate(fixed, estimation.scales)
+        weights = weights if weights.shape[1] == count else weights.T
+        unknowns = sum(sizes.get(rv, 0) for rv in random_sources([curve]))
+        is_long = weights.shape[1] == count and len(weights) > _RECORDS * max(count, unknowns)
+        if not (isinstance(weights, np.ndarray) and unknowns and is_long):
+            continue
+        is_rough = np.diff(1.0 * weights, axis=0).var(axis=0) > weights.var(axis=0)
+        is_full = np.count_nonzero(weights, axis=0) > _FULL * len(weights)
+        if (is_rough & is_full).any() and np.count_nonzero(weights, axis=1).mean() > 1:
+            [shape] = description.evaluate([curve.shape], estimation.scales)
+            if math.prod(shape) == len(weights):
+                return True
+    return False

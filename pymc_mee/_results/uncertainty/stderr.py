@@ -15,6 +15,7 @@ from pymc_mee._results.goodness import misfits
 from pymc_mee._results.uncertainty.bounds import Bounds, fixed_totals, room_in_totals
 from pymc_mee._results.uncertainty.draws import ErrorDraws
 from pymc_mee._results.uncertainty.linearization import Linearization
+from pymc_mee._results.uncertainty.moments import looks_like_moments
 from pymc_mee._results.uncertainty.prior_root import is_discrete, symmetric_root
 from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
 from pymc_mee._results.uncertainty.scales import ScaleUncertainty
@@ -28,6 +29,10 @@ AT_BOUND = "pressed against a bound"
 HELD = "held by an inequality, which the error leaves out"
 DISCRETE = "discrete"
 GIVEN_DISCRETE = "with discrete parameters held fixed"
+SUMMED = (
+    "the error is wrong if rows are sums over observations, as in observed=Z.T @ y: "
+    "give Balance the observations themselves and instruments=Z"
+)
 FLAT = "flat in the parameters"
 SAMPLED = "error estimated from random draws, to {:.0%}"
 
@@ -280,12 +285,13 @@ class Uncertainty:
     @cached_property
     def _misfits(self) -> list[tuple[str, Array]]:
         """What is wrong with the fit of each observed variable, and the entries behind it."""
-        layout = self.estimation.description.rows
+        estimation, layout = self.estimation, self.estimation.description.rows
+        wrong = misfits(estimation, self.linear, self.sandwich.clusters)
+        notes = [(name, misfit.note) for name, misfit in wrong.items()]
+        notes += [(x, SUMMED) for x in layout.shapes if looks_like_moments(estimation, x)]
         return [
-            (misfit.note, self._behind(layout.join({x: x == name for x in layout.shapes}) > 0))
-            for name, misfit in misfits(
-                self.estimation, self.linear, self.sandwich.clusters
-            ).items()
+            (note, self._behind(layout.join({x: x == name for x in layout.shapes}) > 0))
+            for name, note in notes
         ]
 
 
