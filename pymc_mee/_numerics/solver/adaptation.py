@@ -292,6 +292,9 @@ class Adaptation:
 
     def _resume(self, before: DualPoint, safe: Move) -> tuple[DualPoint, Move]:
         """Carry λ over to new nodes, drawing it back if they show that it overshot."""
+        # Inexact steps beside a vast φ part η from λ, and would balance the data at a wrong P*.
+        if not before.dual.is_lifted(before.position):
+            before = warm_start(before.dual, before.position)
         dual = self.dual()
         point = dual.at(self._lifted(dual, before.position))
         pairs = zip(point.terms, before.terms, strict=True)

@@ -107,3 +107,16 @@ def test_a_pole_of_another_order_in_each_row():
 def test_poles_that_cancel_on_the_face_are_named():
     with pytest.raises(mee.ConvergenceError, match=r"times the noise near x = \S+e-1"):
         regression(lambda x: TIMES / x**12 - TIMES**2 / x**6)
+
+
+def test_a_curve_that_is_vast_on_a_face_is_fitted_or_refused_but_never_wrong():
+    levels, refusals = [], []
+    for rate in (14, 16, 18, 22, 25):
+        try:
+            fit = regression(lambda x, rate=rate: TIMES * np.exp(rate * (x - 1.5)))
+            levels.append(fit.mean["a"].item())
+        except mee.ConvergenceError as error:
+            refusals.append(str(error))
+    assert len(levels) >= 3
+    assert_allclose(levels, 2 + np.polyfit(TIMES, ERRORS, 1)[1], atol=2e-3)
+    assert all("times the noise near x = 4" in x for x in refusals)
