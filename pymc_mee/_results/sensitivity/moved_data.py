@@ -75,7 +75,7 @@ class MovedData:
 
     def moved(self, ends: Array, entries: Array | bool) -> Description:
         """Return the model with the masked entries at `ends`."""
-        own = {x.name: getattr(self._description, x.name) for x in fields(Description)}
+        own = {x.name: getattr(self._description, x.name) for x in fields(Description) if x.init}
         values = np.where(entries, ends, self.values).reshape(self.shape)
         own["overrides"] = own["overrides"] | {self._twins.get(self._tensor, self._tensor): values}
         return _Moved(**own, twins=self._twins)
