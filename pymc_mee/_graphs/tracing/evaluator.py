@@ -74,8 +74,8 @@ class TermEvaluator:
         )
 
     @property
-    def formula(self) -> tuple[Program, Array] | None:
-        return None if self.program.has_black_box else (self.program, self.offset)
+    def formula(self) -> tuple[Any, ...] | None:
+        return None if self.program.has_black_box else (*self.program.formula, self.offset)
 
     def __call__(self, points: Array) -> Array:
         result = self.packed(points)
@@ -102,6 +102,8 @@ class TermEvaluator:
     def _compute(self, points: Array, alter: Callable[[Any, Array], Array] | None = None) -> Array:
         count = len(self._seeds)
         result = np.empty((len(points), 1 + count, self.program.size))
+        if self.proportional:  # in the program's order, as a basis reads one shape in either
+            result = result.reshape(2, self.program.size, len(points)).transpose(2, 0, 1)
         with np.errstate(all="ignore"):
             for chunk in self.program.chunks(len(points), count):
                 columns = np.ascontiguousarray(points[chunk].T, float)

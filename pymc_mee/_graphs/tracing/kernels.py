@@ -27,6 +27,16 @@ class Take:
 
 
 @dataclass(slots=True)
+class Pick:
+    """Select points, unless one stands for all."""
+
+    points: Array
+
+    def __call__(self, x: Array) -> Array:
+        return x if x.shape[-1] == 1 else x.take(self.points, axis=-1)
+
+
+@dataclass(slots=True)
 class Merge:
     """Write each argument to its own rows."""
 
@@ -63,20 +73,6 @@ class BlackBox:
 
     def __call__(self, x: Array) -> Array:
         return self.function(x)
-
-
-def on_distinct(function: Callable[[Array], Array], x: Array) -> Array:
-    """Apply a function only once to points that are equal, as many on a grid are.
-
-    On a grid in three parameters, exp(−a t) takes few values, and so does cos(b t + c).
-    """
-    keys = x[len(x) // 2]
-    if np.count_nonzero(keys == keys[len(keys) // 2 :][:1]) > 2:
-        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-        distinct = x.take(first, axis=1)
-        if 2 * len(first) < len(keys) and (distinct.take(inverse, axis=1) == x).all():
-            return function(distinct).take(inverse, axis=1)
-    return function(x)
 
 
 def links(kernel: Any, place: int, n_inputs: int, n_results: int) -> Matrix:
@@ -201,7 +197,7 @@ def push(kernel: Any, result: Array, arguments: list[Array], tangents: list[Any]
     if kernel is np.where:
         branches = [0.0 if tangent is None else tangent for tangent in tangents[1:]]
         return np.where(arguments[0], *branches) if moving[-1][0] else None
-    if isinstance(kernel, Merge):
+    if isinstance(kernel, Merge | Pick):
         return kernel(*tangents)
     if isinstance(kernel, Take | Multiply | BlackBox):
         [x], [tangent] = arguments, tangents

@@ -1,19 +1,19 @@
 """The part of a tape that some outputs need, as a flat list of NumPy calls."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
+from pymc_mee._graphs.tracing.grids import Axes, Step, on_distinct_points
 from pymc_mee._graphs.tracing.kernels import (
     BlackBox,
     Merge,
     Multiply,
     Take,
     links,
-    on_distinct,
     push,
 )
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
@@ -32,6 +32,7 @@ _COSTLY = (np.exp, np.expm1, np.log, np.sin, np.cos, np.tanh, special.expit, spe
 # A costly step repays a search for points that repeat if it is wide and cubature lays a grid.
 _WIDE, _GRID_DIMENSIONS = 32, (2, 3, 4)
 _GRID_POINTS = 1500  # two cells in three dimensions; a chunk must span a cell for points to repeat
+_FEWEST_ON_GRID = 500  # points; fewer do not repay the search
 _FIRST = np.zeros(1, int)
 
 
@@ -52,18 +53,20 @@ class Program:
         self.size = len(outputs)
         self._steps, self._registers, self._result, self.width = builder.allocate(result)
         self._sizes = [builder.sizes[target] for _, _, target, _ in builder.steps]
-        gridded = len(held) in _GRID_DIMENSIONS
-        self._calls: list[Any] = [
-            partial(on_distinct, kernel)
-            if gridded and size >= _WIDE and kernel in _COSTLY
-            else kernel
+        self._n_held = len(held)
+        self._may_gain_on_grids = len(held) in _GRID_DIMENSIONS and any(
+            size >= _WIDE and kernel in _COSTLY
             for (kernel, *_), size in zip(self._steps, self._sizes, strict=True)
-        ]
-        self._seeks_repeats = any(getattr(k, "func", None) is on_distinct for k in self._calls)
+        )
         self._typical_width = max(1, sum(self._sizes) // max(1, len(self._sizes)))
         self._has_matrix = any(type(step[0]) is Multiply for step in self._steps)
         self.is_entire = all(k in _ENTIRE or isinstance(k, _MOVES) for k, *_ in self._steps)
         self.has_black_box = any(type(step[0]) is BlackBox for step in self._steps)
+
+    @property
+    def formula(self) -> tuple[Any, ...]:
+        """All that determines the outputs, without the parameters' places in θ."""
+        return self._steps, self._registers, self._result
 
     def chunks(self, count: int, directions: int = 0) -> Iterator[slice]:
         """Cut `count` points into runs that suit the cache and bound the memory."""
@@ -72,15 +75,39 @@ class Program:
             length = 32 if self._has_matrix else 1
         if self.has_black_box:  # a solver of ODEs makes thousands of NumPy calls on each chunk
             length = max(length, _BLACK_BOX_POINTS)
-        elif self._seeks_repeats:
+        elif count >= _FEWEST_ON_GRID and self._reads:
             length = max(length, _GRID_POINTS)
         length = max(1, min(length, MAX_NUMBERS // (self.width * (1 + directions))))
         return runs(count, length)
 
-    def __call__(self, held: Array, moving: Array | None = None) -> Array:
+    @cached_property
+    def _reads(self) -> list[Axes]:
+        """The held parameters behind each step, if a costly step depends on only some of them."""
+        if not self._may_gain_on_grids or self.has_black_box:
+            return []
+        reads = [
+            () if found is None else tuple(np.unique(found.nonzero()[1]).tolist())
+            for found in self._reach(0, self._n_held)[:-1]
+        ]
+        gains = (
+            size >= _WIDE and kernel in _COSTLY and len(axes) < self._n_held
+            for (kernel, *_), size, axes in zip(self._steps, self._sizes, reads, strict=True)
+        )
+        return reads if any(gains) else []
+
+    def _plan(self, held: Array, moving: Array | None) -> tuple[list[Step], list[Any]]:
+        """Return the steps to run on some points, and the first registers."""
         registers = self._registers.copy()
-        registers[0], registers[1] = held, moving
-        for kernel, (_, sources, target, _) in zip(self._calls, self._steps, strict=True):
+        registers[:2] = held, moving
+        repeat = held.shape[1] >= _FEWEST_ON_GRID and self._may_gain_on_grids
+        if not (repeat and (held[:, 1:] == held[:, :-1]).any() and self._reads):
+            return self._steps, registers
+        steps = on_distinct_points(self._steps, self._reads, held, self._result, len(registers))
+        return steps, registers + [None] * max(len(step[1]) for step in steps)
+
+    def __call__(self, held: Array, moving: Array | None = None) -> Array:
+        steps, registers = self._plan(held, moving)
+        for kernel, sources, target, _ in steps:
             if len(sources) == 1:
                 registers[target] = kernel(registers[sources[0]])
             elif len(sources) == 2:
@@ -108,18 +135,23 @@ class Program:
 
     def pattern(self, n_moving: int) -> Matrix:
         """Return which outputs depend on which moving parameters, as a sparse matrix."""
+        if (found := self._reach(1, n_moving)[-1]) is None:
+            return sparse.csr_array((self.size, n_moving), dtype=bool)
+        return links(None, 0, found.shape[0], self.size) @ found
+
+    def _reach(self, register: int, count: int) -> list[Any]:
+        """Return how each step depends on the held parameters, and the result on a register's."""
         reach: list[Any] = [None] * len(self._registers)
-        reach[1] = sparse.eye_array(n_moving, dtype=bool, format="csr")
+        reach[register], each = sparse.eye_array(count, dtype=bool, format="csr"), []
         for (kernel, sources, target, moves), size in zip(self._steps, self._sizes, strict=True):
             found = None
             for place, source in enumerate(sources):
-                if moves and reach[source] is not None:
+                if (moves or not register) and reach[source] is not None:
                     part = links(kernel, place, reach[source].shape[0], size) @ reach[source]
                     found = part if found is None else found + part
             reach[target] = found
-        if (found := reach[self._result]) is None:
-            return sparse.csr_array((self.size, n_moving), dtype=bool)
-        return links(None, 0, found.shape[0], self.size) @ found
+            each.append(None if register else found)
+        return [*each, reach[self._result]]
 
     @property
     def vanishes(self) -> bool:
@@ -149,13 +181,12 @@ class Program:
 
         `alter` is given each step's kernel and result, and returns the result to go on with.
         """
-        registers = self._registers.copy()
-        registers[:2] = held, moving
+        steps, registers = self._plan(held, moving)
         tangents: list[Any] = [None] * len(registers)
         tangents[1] = seeds[:, :, None]
-        for call, (kernel, sources, target, moves) in zip(self._calls, self._steps, strict=True):
+        for kernel, sources, target, moves in steps:
             arguments = [registers[source] for source in sources]
-            result, tangent = call(*arguments), None
+            result, tangent = kernel(*arguments), None
             if alter is not None:
                 result = alter(kernel, result)
             if moves:

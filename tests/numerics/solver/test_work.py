@@ -7,9 +7,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_mee as mee
-from pymc_mee._graphs.tracing import evaluator
-from pymc_mee._graphs.tracing.kernels import on_distinct
+from pymc_mee._graphs.tracing import evaluator, program
 from pymc_mee._model.description import Description
+from pymc_mee._model.read import read_model
 from pymc_mee._numerics.dual import newton
 from pymc_mee._numerics.integration import term
 from pymc_mee._numerics.integration.integrator import Resources
@@ -75,19 +75,25 @@ def test_copies_of_a_factor_share_nodes_and_keep_their_names(model, firsts):
     np.testing.assert_allclose(np.sort(fit.estimate["centre"]), [1, 2], atol=0.02)
 
 
-def test_repeated_points_get_the_same_values():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(40, 5))[:, rng.integers(5, size=90)]
-    sizes = []
-
-    def cosine(x):
-        sizes.append(x.shape[1])
-        return np.cos(x)
-
-    np.testing.assert_array_equal(on_distinct(cosine, x), np.cos(x))
-    x[0, 7] += 1e-9  # outside the row by which points are sorted
-    np.testing.assert_array_equal(on_distinct(cosine, x), np.cos(x))
-    assert sizes == [5, 90]
+@pytest.mark.parametrize(
+    "curve",
+    [
+        lambda p, a: a[0] * pt.exp(-p[0] * X) * pt.cos(p[1] * X + p[2]) * a[1],
+        lambda p, a: (a[0] * pt.sin(p[1] * X + p[2]) + a[1] * p[2]) * pt.exp(-pt.exp(p)[0] * X),
+        lambda p, a: pt.cumsum(pt.where(p[0] < X, pt.exp(p[1] * X), a[0] * p[2]) * p[0] * p[1]),
+    ],
+)
+def test_a_grid_gives_the_values_of_its_single_points(curve, monkeypatch):
+    with pm.Model():
+        mean = curve(pm.Uniform("p", 0, 1, shape=3), pm.Uniform("a", 0, 1, shape=2))
+        pm.Normal("y", mean, 0.3, observed=Y)
+        [factor] = read_model(pm.modelcontext(None)).curve({}).factors
+    axes = np.random.default_rng(0).random((len(factor.nonlinear), 9))
+    grid = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, len(axes))
+    found = factor.evaluate(grid)
+    assert factor.evaluate.program._reads
+    monkeypatch.setattr(program, "_FEWEST_ON_GRID", np.inf)
+    np.testing.assert_allclose(found, factor.evaluate(grid), rtol=1e-12, atol=1e-13)
 
 
 def test_a_curve_is_traced_once_whatever_the_noise(monkeypatch):
