@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from scipy import linalg, optimize
 
+from pymc_mee._numerics.dual.factorizations import gram_rows, row_chunks
 from pymc_mee._numerics.dual.terms import tolerance_unit
 from pymc_mee._numerics.integration.basis import Basis
 from pymc_mee._numerics.integration.climb import climb
@@ -63,9 +64,12 @@ class Focus(NamedTuple):
     def influence(self, nodes: Nodes) -> Array:
         """Return how much a unit of mass at each node would move P*, in sds; at least 1."""
         affine = nodes.given(self.eta).affine.mean if nodes.law.size else nodes.features[:, 1:, 0]
-        whitened = nodes.curve_at(affine) @ self.whitener[:, : nodes.rank].T
-        whitened -= self.whitener @ self.mean
-        return np.sqrt(1 + np.einsum("nq,nq->n", whitened, whitened))
+        squares, centre = np.ones(len(nodes)), self.whitener @ self.mean
+        for run in row_chunks(len(nodes), nodes.rank, gram_rows(nodes.rank)):
+            whitened = nodes.curve_at(affine[run], run) @ self.whitener[:, : nodes.rank].T
+            whitened -= centre
+            squares[run] += np.einsum("nq,nq->n", whitened, whitened)
+        return np.sqrt(squares)
 
 
 @dataclass(frozen=True)

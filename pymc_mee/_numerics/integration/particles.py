@@ -29,6 +29,7 @@ _LEAST_FINAL_SIZE = 2**12  # points on a replicate, at the default tolerance
 _FOLLOWING_ESS = 600
 _SERVING_ESS = 1500  # with which points serve another round, as φ on them does not depend on λ
 _GOOD_TO_EXTEND = 0.2  # the efficiency from which doubling the points beats replacing them
+_GOOD_TO_REFIT = 0.25  # and up to which a new proposal is likely to double it
 _OVERSHOT = 1.5  # new points that raise log 𝒫 by this much show that λ must go back first
 _LEAST_EFFICIENCY = 0.025  # of importance sampling, below which chains do better
 _TRAINING_POINTS = 12_000
@@ -57,6 +58,7 @@ class Particles(ImportanceSampler):
     """Replicates that follow λ, and that search for what they miss."""
 
     name, default_tolerance, trust = "particles", 5e-3, 0.8
+    _halved = False  # whether a better proposal has been tried in place of more points
 
     def _renew(self, size: int, focus: Focus) -> None:
         seed = self.seed + 1
@@ -144,8 +146,12 @@ class Particles(ImportanceSampler):
             return
         if efficiency < _LEAST_EFFICIENCY and not self._stride:
             self._stride, size = _FIRST_STRIDE, self._size // 2
+        size = max(min(size, self._largest_size), 2 * min(self._size, size))
+        if goal and not self._stride and efficiency < _GOOD_TO_REFIT and not self._halved:
+            # A fit to many points gains as much as twice the points. If not, doubling wastes none.
+            size, self._halved = size // 2, True
         self._refit(focus, _GOOD_TO_FINISH)
-        self._renew(max(min(size, self._largest_size), 2 * min(self._size, size)), focus)
+        self._renew(size, focus)
 
     def notice(self, points: Nodes) -> None:
         self._kept_probes = np.concatenate([self._kept_probes, points.cube])[-_KEPT_PROBES:]

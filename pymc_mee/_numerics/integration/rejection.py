@@ -11,12 +11,14 @@ import numpy as np
 
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._utils.errors import ConvergenceError
+from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import normalized
 
 type Sampler = Callable[[int, np.random.Generator], Array]
 
 _BATCH = 2**17
+_VALUES_AT_ONCE = 2**23  # of φ on proposals, which would otherwise outweigh the draws
 _PILOT = 2000  # the fewest weights from which to learn a ceiling
 _MOST_TRIES_A_DRAW = 5000
 _FEWEST_JUDGED = 1000  # draws; a smaller call may try as long as this one before it gives up
@@ -41,7 +43,12 @@ class Rejection:
     @cached_property
     def _pilot_ceiling(self) -> float:
         """A ceiling for calls too small to learn their own."""
-        return _ceiling(self.propose(_PILOT, np.random.default_rng(0))[1], self.bias)
+        return _ceiling(self._proposals(_PILOT, np.random.default_rng(0))[1], self.bias)
+
+    def _proposals(self, count: int, rng: np.random.Generator) -> tuple[Array, Array]:
+        runs = chunks(count, self.integrand.cost, _VALUES_AT_ONCE)
+        points, log_weights = zip(*(self.propose(x.stop - x.start, rng) for x in runs), strict=True)
+        return np.concatenate(points), np.concatenate(log_weights)
 
     def __call__(self, count: int, rng: np.random.Generator) -> Array:
         # A point is accepted under any ceiling below its key: its weight over a uniform number.
@@ -57,7 +64,7 @@ class Rejection:
             if tried:
                 wanted = _SPARE * (count - accepted) * tried / (accepted + 1)
                 batch = min(int(wanted) + 3, _BATCH)
-            points, log_weight = self.propose(batch, rng)
+            points, log_weight = self._proposals(batch, rng)
             tried += batch
             if len(log_weights) < _MOST_LEARNT:
                 log_weights = np.concatenate([log_weights, log_weight])
