@@ -44,8 +44,10 @@ class Merge:
     size: int
 
     def __call__(self, *parts: Any) -> Array:
-        shape = max([part.shape[::-1] for part in parts if part is not None])  # the most points
-        merged = np.zeros((*shape[2:], self.size, shape[0]))
+        shapes = [part.shape[::-1] for part in parts if part is not None]
+        shape = max(shapes)  # the most points
+        blank = np.empty if len(shapes) == len(parts) else np.zeros
+        merged = blank((*shape[2:], self.size, shape[0]))
         for rows, part in zip(self.places, parts, strict=True):
             if part is not None:
                 merged[..., rows, :] = part

@@ -213,6 +213,7 @@ class _ProgramBuilder:
         # Which rows of each value depend on a moving parameter; None if none does.
         self.moves: list[Any] = [None, np.ones(len(moving), bool)]
         self.blocks: dict[int, tuple[int, Array]] = {}  # the value and the rows that it holds
+        self.singles: dict[int, int] = {}  # the value that holds one id alone
         parameters = np.concatenate([held, moving])
         self.order = np.argsort(parameters)
         self.parameters = parameters[self.order]
@@ -264,10 +265,17 @@ class _ProgramBuilder:
 
     def fetch(self, ids: Array, *, may_broadcast: bool = False) -> int:
         """Return a value that holds `ids`, or just one row if allowed and all are the same."""
-        if len(ids) == 1 and (block := self.tape.block_of(ids.item())):
-            value = self.blocks[block][0]
-            if self.sizes[value] == 1:  # by far the commonest case in an unrolled scan
-                return value
+        if len(ids) != 1:
+            return self._gathered(ids, may_broadcast)
+        # By far the commonest case in an unrolled scan, which reads its parameters at every step.
+        if (value := self.singles.get(single := ids.item())) is None:
+            block = self.tape.block_of(single)
+            whole = block and self.sizes[self.blocks[block][0]] == 1
+            value = self.blocks[block][0] if whole else self._gathered(ids, False)
+            self.singles[single] = value
+        return value
+
+    def _gathered(self, ids: Array, may_broadcast: bool) -> int:
         found = self.positions(ids)
         if not found:
             return self.constant(np.empty(0))
