@@ -9,6 +9,7 @@ from pymc_mee._fit import fit
 from pymc_mee._results.fit import Fit
 from pymc_mee._results.sensitivity.asymptotics import growing_fits
 from pymc_mee._utils.arguments import RandomSeed, random_generator
+from pymc_mee._utils.operators import require_factors
 
 
 def asymptotics(
@@ -60,4 +61,5 @@ def asymptotics(
     rng = random_generator(random_seed)
     if not isinstance(model, Fit):
         model = fit(model, random_seed=rng, progressbar=progressbar)
+    require_factors(model._estimation.solution.problem.curve.linear.design, "asymptotics")
     return growing_fits(model._estimation, sizes, rng if shuffle else None, progressbar)

@@ -158,7 +158,7 @@ class Evidence:
             tangent = linear_tangent(curve)
         else:
             tangent = self._coordinates.tangent(curve, self._coordinates.off_centre)
-        spread = np.sqrt((tangent.design * tangent.design) @ tangent.scale**2)
+        spread = np.sqrt(tangent.design**2 @ tangent.scale**2)
         return np.where(spread > 0, _LENT * spread, np.inf)
 
     def _data(self, noise: Law) -> tuple[Array, Array]:

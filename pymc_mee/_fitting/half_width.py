@@ -15,6 +15,7 @@ from pymc_mee._numerics.problem import Curve, Linear, Problem
 from pymc_mee._numerics.solver import Solution, integrate, solve
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
 from pymc_mee._utils.monitor import logger
+from pymc_mee._utils.operators import require_factors
 from pymc_mee._utils.typing import Array
 
 _TOLERANCE = 2e-3  # relative, on the half-width
@@ -71,6 +72,7 @@ class _WidthSearch:
         self.description, self.weight, self.solver = description, weight, solver
         self.scales = dict(scales)
         self.curve = description.curve(scales)
+        require_factors(self.curve.linear.design, '`noise="auto"` at a given `entropy_weight`')
         misfits = description.rows.split(_prior_misfit(description, self.curve))
         for name in description.automatic:
             if not misfits[name].any():

@@ -1,6 +1,8 @@
 """P* or the estimate's error, beside the prior and the posterior."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from arviz_stats.base import array_stats
 
 from pymc_mee._model.layout import Layout
 from pymc_mee._numerics.solver import integrate
-from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, check_panels, stems
+from pymc_mee._plots.panels import GREY, Canvas, Mark, Panel, check_panels, exceeds_panels, stems
 from pymc_mee._plots.selection import (
     SERIES,
     Coords,
@@ -25,7 +27,9 @@ from pymc_mee._plots.selection import (
     read_trees,
     unused,
 )
+from pymc_mee._plots.whole import curve_panel, image_panel, one_panel_each
 from pymc_mee._results.fit import Fit
+from pymc_mee._results.moments import free_moments
 from pymc_mee._utils.arguments import ENSEMBLE, random_generator, select_names
 from pymc_mee._utils.axes import SAMPLE_DIMS
 from pymc_mee._utils.errors import ModelError
@@ -37,6 +41,7 @@ _DRAWS, _MAX_NUMBERS = (2000, 40_000), 2 * 10**7
 _ROUGH = 0.02  # the tolerance of the prior's nodes, which only guide its draws
 _ROUNDING = 1e-12  # relative
 _MAX_LEVELS = 100  # of a variable that is drawn as discrete
+_BAND = 0.95  # the probability of a curve's band, as in `summary`
 _TALLEST = 3  # times the prior and the ensemble, before the other densities are scaled down
 
 
@@ -69,11 +74,12 @@ def plot_densities(
         Free variables or Deterministics. By default, the free variables that are no scales.
     coords : dict, optional
         The entries to show. Each gets a panel, up to ``arviz.rcParams["plot.max_subplots"]``.
+        If one variable has more, each gets one: a curve in its band, or an image for a matrix.
     plot_collection, backend, labeller, **pc_kwargs
         As in arviz-plots.
     visuals : dict, optional
         Keywords for each of these, or False to hide it: ``title``, ``xlabel``, ``ylabel``,
-        ``legend``, ``dist``.
+        ``legend``, ``dist``, ``band``, ``mean``, ``image``.
 
     Returns
     -------
@@ -94,13 +100,22 @@ def plot_densities(
     outputs = [tensors[name] for name in names]
     function = description.trace(outputs, estimation.scales)
     layout = Layout(dict(zip(names, function.shapes, strict=True)), description.axes)
-    facets = facet_by_entry(choose(layout.dataset(np.arange(layout.size)), None, coords))
-    check_panels(facets)
+    entries = choose(layout.dataset(np.arange(layout.size)), None, coords)
+    facets, canvas = (
+        facet_by_entry(entries),
+        Canvas(plot_collection, backend, labeller, visuals, pc_kwargs),
+    )
+    is_whole = any(exceeds_panels(entries[[name]]) for name in names)
+    is_whole &= all(x.squeeze().ndim <= 2 for x in entries.values())
+    check_panels(one_panel_each(names) if is_whole else facets)
     shown = {SERIES[answer]: answer for answer in read_of(of)}
     answers, others = dict(shown), {}
     for key, tree in read_trees(posterior, "posterior", ["posterior"]).items():
         series = unused(key, [_PRIOR, *answers])
         answers[series], others[series] = answer_of(tree), _posterior_draws(tree, layout)
+    if is_whole:
+        whole = partial(_whole, fit, layout, entries, shown, others)
+        return canvas.draw(one_panel_each(names), colours_of(answers), whole)
 
     rng = random_generator(estimation.seed)
     evaluated = sum(len(factor.rows) for factor in ensemble.curve.factors)
@@ -119,9 +134,41 @@ def plot_densities(
         samples |= {series: own[name][:, at] for series, own in others.items() if name in own}
         return _marginals(samples, wide)
 
-    return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        facets, {_PRIOR: GREY} | colours_of(answers), panel
-    )
+    return canvas.draw(facets, {_PRIOR: GREY} | colours_of(answers), panel)
+
+
+def _whole(
+    fit: Fit,
+    layout: Layout,
+    entries: xr.Dataset,
+    shown: Mapping[str, str],
+    others: Mapping[str, Mapping[str, Array]],
+    name: str,
+    _: Any,
+) -> Panel:
+    """Return all entries of a variable in one panel, from moments, which need no draws."""
+    own = entries[name] - layout.slices[name].start
+    bands: dict[str, Sequence[Array]] = {}
+    variables, uncertainty = fit._select(name), fit._uncertainty
+    for series, answer in reversed(list(shown.items())):
+        if answer == ENSEMBLE:
+            moments = free_moments(fit._estimation, [name])
+            center, sd = (x[name].values.ravel() for x in moments[:2])
+        else:
+            center = variables.at(uncertainty.estimate.theta)
+        if own.squeeze().ndim == 2:
+            return image_panel(own, center, series)
+        if answer == ENSEMBLE:
+            bands[series] = center, center - sd, center + sd
+        else:
+            errors = uncertainty.errors(variables, _BAND)
+            bands[series] = center, errors.lower, errors.upper
+    for series, draws in others.items():
+        if name in draws:
+            ends = np.quantile(draws[name], [(1 - _BAND) / 2, (1 + _BAND) / 2], axis=0)
+            bands[series] = draws[name].mean(axis=0), *ends
+    kinds = (f"{x} ± sd" if shown.get(x) == ENSEMBLE else f"{_BAND:.0%}" for x in bands)
+    return replace(curve_panel(own, bands), remark=", ".join(dict.fromkeys(kinds)))
 
 
 def _posterior_draws(tree: xr.DataTree, layout: Layout) -> dict[str, Array]:

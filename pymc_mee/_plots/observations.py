@@ -20,6 +20,7 @@ from pymc_mee._plots.panels import (
     stems,
 )
 from pymc_mee._plots.selection import COLOURS, Coords, Names, estimation_of, read_of
+from pymc_mee._plots.whole import draw_images
 from pymc_mee._results.fit import Fit
 from pymc_mee._results.prediction.folds import measured_rows
 from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE, random_generator
@@ -88,6 +89,9 @@ def plot_noise(
     outputs.rows = {name: rows for name, rows in outputs.rows.items() if noisy[rows.values].any()}
     if not outputs.rows:
         raise ModelError("There is no noise to plot: these balances are exact or inequalities.")
+    canvas = Canvas(plot_collection, backend, labeller, visuals, pc_kwargs)
+    if outputs.are_images:
+        return draw_images(canvas, outputs.rows, outputs.residuals, _RESIDUAL)
     bounded = np.isfinite(law.upper - law.lower)[
         solution.problem.noisy & description.is_additive & ~description.is_moment
     ].all()
@@ -129,9 +133,7 @@ def plot_noise(
         _MEAN: BLACK,
         _RESIDUAL: COLOURS[ESTIMATE],
     }
-    return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        outputs.facets(), colours, panel, wide=True
-    )
+    return canvas.draw(outputs.facets(), colours, panel, wide=True)
 
 
 def plot_multipliers(
@@ -184,6 +186,9 @@ def plot_multipliers(
         description.by_observation(estimation_of(fit).solution.multipliers),
         lambda k, _: weight * (fit.fitted[k].values - description.observations[k].comparable),
     )
+    canvas = Canvas(plot_collection, backend, labeller, visuals, pc_kwargs)
+    if outputs.are_images:
+        return draw_images(canvas, outputs.rows, multipliers, "λ")
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         axis, rows = outputs.place(name, entry, present)
@@ -196,9 +201,7 @@ def plot_multipliers(
         ]
         return Panel(marks, axis.label, "multiplier λ", axis.ticks)
 
-    return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        outputs.facets(), {"λ": "C0"}, panel, wide=True
-    )
+    return canvas.draw(outputs.facets(), {"λ": "C0"}, panel, wide=True)
 
 
 def _thinned(count: int) -> Array:

@@ -22,6 +22,7 @@ from pymc_mee._results.goodness import Misfit, misfits, standardized
 from pymc_mee._utils.arguments import ESTIMATE, check_observed_names
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.labels import align, counts_rows
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_array, as_columns, as_vector
 
@@ -69,6 +70,14 @@ class Outputs:
             along = _runs_along(self._by_unit(located))
             self._across[name] = [dim for dim, n in located.sizes.items() if n > 1 and dim != along]
             self.rows[name] = narrow(located, coords)
+
+    @property
+    def are_images(self) -> bool:
+        """Whether an operator's results are chosen, as matrices, with nothing to plot against."""
+        design = self._fit._estimation.solution.problem.curve.linear.design
+        return isinstance(design, Operator) and all(
+            x.squeeze().ndim == 2 and _X not in x.coords for x in self.rows.values()
+        )
 
     def of_rows(self, values: Array, of_classes: Callable[[str, Array], Array]) -> Array:
         """Return values by entry. A choice gets them from its name and its units' first rows."""

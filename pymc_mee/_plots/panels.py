@@ -24,6 +24,8 @@ MAX_STROKES = 300  # in a panel; beyond it, every observation still has its poin
 _TEXT_VISUALS = ("title", "xlabel", "ylabel", "legend")
 _WIDE, _NARROW, _LEGEND_WIDTH = (6.5, 2.9), (3.2, 2.6), 1.6  # in inches
 _DPI = 100
+_MOST_CONTOURED, _LEVELS = 128, 16  # pixels along a side, and colours, of an image in contours
+_FLATTEST = 2  # the most that one side of an image exceeds the other; up to it, pixels are square
 _CROWDED = 70  # characters along an axis, past which its labels are turned
 # Matplotlib would draw a thick stroke past the ends of its interval.
 _DEFAULTS = {("matplotlib", "line"): {"solid_capstyle": "butt"}}
@@ -157,12 +159,17 @@ def _match_legend(collection: PlotCollection, series: Sequence[str], marks: Sequ
                 key.set(linestyle="--")
 
 
+def exceeds_panels(facets: xr.Dataset) -> bool:
+    """Whether there are more entries than ArviZ's limit on panels."""
+    return sum(x.size for x in facets.values()) > (rcParams["plot.max_subplots"] or math.inf)
+
+
 def check_panels(facets: xr.Dataset) -> None:
     """Refuse more panels than ArviZ's limit, or none."""
     count, limit = sum(x.size for x in facets.values()), rcParams["plot.max_subplots"]
     if not count:
         raise ModelError("There is nothing to plot. Check `var_names` and `coords`.")
-    if limit is not None and count > limit:
+    if exceeds_panels(facets):
         raise ModelError(
             f"The plot would have {count:,} panels, and the limit is {limit}. Choose some with "
             "`var_names` and `coords`, or raise arviz.rcParams['plot.max_subplots']."
@@ -196,10 +203,29 @@ class _Painter:
     ) -> Any:
         for mark in self._panel(var_name, isel).marks:
             if (mark.visual, mark.series) == (visual, sel["series"]):
+                if mark.function == "image":
+                    return self._image(target, style, *mark.arrays)
                 draw = getattr(self._backend, mark.function)
                 defaults = _DEFAULTS.get((self._name, mark.function), {})
                 return draw(*mark.arrays, target, **{**defaults, **aes, **mark.style, **style})
         return None
+
+    def _image(self, target: Any, style: Any, x: Array, y: Array, values: Array) -> Any:
+        """Draw pixels, or filled contours on the backends of arviz-plots that have only those."""
+        if self._name != "matplotlib":
+            step = -(-max(values.shape) // _MOST_CONTOURED)
+            levels = np.histogram_bin_edges(values[np.isfinite(values)], _LEVELS)
+            arrays = x[::step], y[::step], values[::step, ::step].T
+            options = {"levels": levels, "cmap": "viridis"} | style
+            return self._backend.contourf(*arrays, target, **options)
+        across, down = (
+            (a[0] - (a[1] - a[0]) / 2, a[-1] + (a[1] - a[0]) / 2) for a in (1.0 * x, 1.0 * y)
+        )
+        extent = *across, *down[::-1]
+        aspect = np.ptp(across) / np.ptp(down) * np.clip(len(y) / len(x), 1 / _FLATTEST, _FLATTEST)
+        image = target.imshow(values, **{"extent": extent, "aspect": aspect} | style)
+        target.figure.colorbar(image, ax=target)
+        return image
 
     def label(
         self,

@@ -23,6 +23,7 @@ from pymc_mee._plots.selection import (
     read_trees,
     unused,
 )
+from pymc_mee._plots.whole import draw_images
 from pymc_mee._results.fit import Fit
 from pymc_mee._utils.arguments import ENSEMBLE, ESTIMATE, check_share
 from pymc_mee._utils.axes import SAMPLE_DIMS
@@ -91,6 +92,10 @@ def plot_predictions(
     estimation, ci_prob = estimation_of(fit), check_share("ci_prob", ci_prob)
     outputs, wanted = Outputs(fit, var_names, coords, x), read_of(of)
     trees = read_trees(predictions, "predictions", list(_GROUPS))
+    curve, observed = outputs.entries.join(fit._source(ESTIMATE).means), outputs.observed
+    canvas = Canvas(plot_collection, backend, labeller, visuals, pc_kwargs)
+    if outputs.are_images and not trees:
+        return draw_images(canvas, outputs.rows, curve, _CURVE)
     given = set(map(answer_of, trees.values()))
     if wanted == [ENSEMBLE] and given - {BAYES}:
         wanted = []
@@ -113,7 +118,6 @@ def plot_predictions(
                 f"The predictions of '{series}' have none of the variables "
                 f"{', '.join(map(repr, bands))}. Predict with the same model."
             )
-    curve, observed = outputs.entries.join(fit._source(ESTIMATE).means), outputs.observed
 
     def panel(name: str, entry: xr.DataArray) -> Panel:
         rows = of_output(outputs.rows[name], entry)
@@ -129,9 +133,7 @@ def plot_predictions(
     colours = colours_of({series: answer_of(tree) for series, tree in trees.items()})
     colours |= {_CURVE: COLOURS[ESTIMATE], _OBSERVED: BLACK}
     facets = outputs.facets(band[0] for found in bands.values() for band in found.values())
-    return Canvas(plot_collection, backend, labeller, visuals, pc_kwargs).draw(
-        facets, colours, panel, wide=True
-    )
+    return canvas.draw(facets, colours, panel, wide=True)
 
 
 def _summarize(

@@ -67,6 +67,12 @@ class Operator:
             None if self.stored is None else self.stored[rows],
         )
 
+    def __mul__(self, scale: Array) -> "Operator":
+        """Scale the columns."""
+        stored = None if self.stored is None else self.stored @ sparse.diags_array(scale)
+        maps = lambda x: self.forward(scale * x), lambda y: scale * self.adjoint(y)
+        return Operator(self.shape, *maps, stored)
+
     def __pow__(self, exponent: int) -> Any:
         """Square the entries. Products with variances are then estimated from random draws."""
         assert exponent == 2
@@ -102,7 +108,7 @@ class Operator:
         if self.stored is not None:
             return self.stored
         if math.prod(self.shape) > MOST_WRITTEN:
-            raise matrix_needed_error("This", self.shape)
+            raise _matrix_needed_error("This use of the fit", self.shape)
         if self.shape[0] < self.shape[1]:
             return np.eye(self.shape[0]) @ self
         return np.ascontiguousarray(self @ np.eye(self.shape[1]))
@@ -119,8 +125,13 @@ def is_imaging(matrix: Matrix) -> bool:
     return sparse.issparse(matrix) and columns > MANY_UNKNOWNS and rows <= 4 * columns
 
 
-def matrix_needed_error(subject: str, shape: tuple[int, int]) -> ModelError:
-    """Return the refusal of what products with an operator cannot give."""
+def require_factors(design: Matrix, subject: str) -> None:
+    """Refuse what would take an iterative solve for each row or for each unknown."""
+    if isinstance(design, Operator) and not design.is_factorable:
+        raise _matrix_needed_error(subject, design.shape)
+
+
+def _matrix_needed_error(subject: str, shape: tuple[int, int]) -> ModelError:
     return ModelError(
         f"{subject} needs the matrix of the model's linear map, which at {shape[0]:,} by "
         f"{shape[1]:,} is too large to write out or to factor. Use a coarser grid. At this size "

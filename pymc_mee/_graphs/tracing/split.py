@@ -21,6 +21,7 @@ from pymc_mee._numerics.problem import Curve, Linear
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.indexing import members_by_label
 from pymc_mee._utils.matrices import embed
+from pymc_mee._utils.operators import MANY_UNKNOWNS
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Label
 
@@ -54,6 +55,7 @@ def split_curve(
         law, unbounded = prior.law_of(candidates), np.zeros(prior.size, bool)
         unbounded[candidates] = np.isinf(law.lower) | np.isinf(law.upper)
         affine = trace.coupling.affine(labels, prior.groups, prior.closed_form, unbounded)
+    _require_few_nonlinear(np.where(affine, UNCOUPLED, own), parameter_label)
     splitter = _Splitter(trace, prior, parameter_label, row_label, required)
     shares = None
     if (own != UNCOUPLED).any():
@@ -69,6 +71,18 @@ def split_curve(
             "Remove the randomness or the hidden state from the custom Ops in it."
         )
     return curve
+
+
+def _require_few_nonlinear(labels: Array, label: Label) -> None:
+    """Refuse an integral of so many dimensions that it would only run out of time."""
+    sizes = np.bincount(labels[labels != UNCOUPLED])
+    if sizes.max(initial=0) > MANY_UNKNOWNS:
+        raise ModelError(
+            f"{label(int(np.argmax(labels == sizes.argmax())))} and {sizes.max() - 1:,} more "
+            f"parameters need one joint integral, and the limit is {MANY_UNKNOWNS:,}. For an image "
+            "or a spectrum, use independent priors, such as Poisson or Exponential, and a mean "
+            "that is linear in them. An Op of your own counts as linear if its gradient shows so."
+        )
 
 
 @dataclass

@@ -19,6 +19,7 @@ from pymc_mee._results.sensitivity.norms import BalanceJacobian, spectral_norm
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.axes import Shape
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import require_factors
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_floats
 
@@ -175,6 +176,7 @@ class Sensitivity:
 def sensitivity(estimation: Estimation, inputs: str | Sequence[str] | None) -> Sensitivity:
     """Check the names of the inputs, and differentiate in them."""
     description = estimation.description
+    require_factors(estimation.solution.problem.curve.linear.design, "Fit.sensitivity")
     known = [*description.observations, *description.data]
     names = [inputs] if isinstance(inputs, str) else inputs
     names = list(description.observations) if names is None else names
