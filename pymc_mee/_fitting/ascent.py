@@ -52,9 +52,12 @@ def differences(
 
 
 def ascend(
-    function: Objective, point: Array, unit: Array, lower: Array, upper: Array
+    function: Objective, point: Array, unit: Array, lower: Array, upper: Array, bold: bool = True
 ) -> tuple[Array, float]:
-    """Return the peak above `point` within the bounds, and the value there."""
+    """Return the peak above `point` within the bounds, and the value there.
+
+    Unless it is `bold`, no trial lies more than one unit from the best point so far.
+    """
     [value] = function(point[None])
     paired = len(point) <= _MOST_PAIRED
     previous: tuple[Array, Array, Array] | None = None
@@ -67,7 +70,8 @@ def ascend(
         free = ~((point <= lower) & (gradient <= 0) | (point >= upper) & (gradient >= 0))
         step = np.zeros(len(point))
         step[free] = _newton_step(gradient[free], curvature[np.ix_(free, free)])
-        found, there = _line_search(function, point, value, step, unit, lower, upper)
+        low, high = (lower, upper) if bold else np.clip([point - unit, point + unit], lower, upper)
+        found, there = _line_search(function, point, value, step, unit, low, high)
         logger.debug("Scales, step %d: log evidence times prior %.9g", count, there)
         moved, gain, point, value = (found - point) / unit, there - value, found, there
         if gain < _NO_GAIN or np.abs(step).max() < _SETTLED * (1 if paired else _SETTLED**0.5):

@@ -19,6 +19,7 @@ from pymc_mee._model.description import Description, Scales
 from pymc_mee._model.families import read_likelihood
 from pymc_mee._model.scales import Scale
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array
 
@@ -32,6 +33,7 @@ _RETREAT = (0, 0.01, 0.1, 0.5, 1)  # shares of the way back from a bound where a
 _NOISELESS = 1e-13  # an sd below this share of the largest observation is rounding
 _NOTHING = 1e-60  # and one below this is, where all observations are zero
 _CUT = 10.0  # the factor by which the noise is cut, to see whether the data need it
+_ITERATIVE_CUT = 2.0
 _SIGNIFICANT = 1.92  # a loss of log evidence, at the 5% level
 _VAGUE = 1.01  # a prior is vague if its log density falls at most this fast with the log spread
 
@@ -67,6 +69,9 @@ class _ScaleSearch:
     def __init__(self, description: Description, solver: Solver) -> None:
         self.description, self.evidence = description, Evidence(description, solver)
         self.rescaling, self.space = self.evidence.rescaling, self.evidence.rescaling.space
+        # Iterations grow as the noise shrinks, so no trial may then go far below the answer.
+        self.is_iterative = isinstance(self.rescaling.reference.linear.design, Operator)
+        self.cut = _ITERATIVE_CUT if self.is_iterative else _CUT
         rounding = _NOISELESS * np.nanmax(np.abs(description.targets))
         self.rounding = np.full(description.rows.size, max(rounding, _NOTHING))
 
@@ -84,19 +89,22 @@ class _ScaleSearch:
         return point
 
     def check_noise_is_needed(self, point: Array) -> None:
-        """Refuse where neither the data nor the prior object to a tenth of the noise."""
+        """Refuse where neither the data nor the prior object to far less noise."""
         rescaling, evidence, rows = self.rescaling, self.evidence, self.rescaling.noisy_rows
         if not rows.any():
             return
         noise = rescaling.noise_sd(point)
-        quiet = rescaling.with_noise(point, noise / _CUT)
+        quiet = rescaling.with_noise(point, noise / self.cut)
         cut = np.log(noise / rescaling.noise_sd(quiet))
         for entry in np.flatnonzero(quiet != point).tolist():
             own = rescaling.rows[entry]
             trial = np.where(np.arange(len(point)) == entry, quiet, point)
             before, after = evidence.log_prior(np.array([point, trial]))
             # Any prior with a positive density at zero loses as much as the log spread.
-            if not cut[own].min() > np.log(_CUT) / 2 or before - after > _VAGUE * cut[own].max():
+            if (
+                not cut[own].min() > np.log(self.cut) / 2
+                or before - after > _VAGUE * cut[own].max()
+            ):
                 quiet[entry] = point[entry]
             elif evidence(trial) >= evidence(point):
                 self._refuse(np.isin(np.arange(len(rows)), own), "they fit best with none")
@@ -129,7 +137,8 @@ class _ScaleSearch:
         if not free.any():
             return point, self.evidence.with_prior(point[None])[0]
         found, unit = point.copy(), self.rescaling.unit
-        found[free], value = ascend(objective, point[free], unit[free], lower[free], upper[free])
+        box = unit[free], lower[free], upper[free]
+        found[free], value = ascend(objective, point[free], *box, bold=not self.is_iterative)
         if self.rescaling.noisy_rows.any():
             shown = self.rescaling.noise_sd(found) >= self.rounding
             self._refuse(self.rescaling.noisy_rows & ~shown, "they show none")

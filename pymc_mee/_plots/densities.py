@@ -41,6 +41,7 @@ _DRAWS, _MAX_NUMBERS = (2000, 40_000), 2 * 10**7
 _ROUGH = 0.02  # the tolerance of the prior's nodes, which only guide its draws
 _ROUNDING = 1e-12  # relative
 _MAX_LEVELS = 100  # of a variable that is drawn as discrete
+_FEWEST_WHOLE = 10  # entries that can make a curve
 _BAND = 0.95  # the probability of a curve's band, as in `summary`
 _TALLEST = 3  # times the prior and the ensemble, before the other densities are scaled down
 
@@ -74,7 +75,7 @@ def plot_densities(
         Free variables or Deterministics. By default, the free variables that are no scales.
     coords : dict, optional
         The entries to show. Each gets a panel, up to ``arviz.rcParams["plot.max_subplots"]``.
-        If one variable has more, each gets one: a curve in its band, or an image for a matrix.
+        Beyond it, each variable gets one: a curve in its band, or an image for a matrix.
     plot_collection, backend, labeller, **pc_kwargs
         As in arviz-plots.
     visuals : dict, optional
@@ -105,7 +106,7 @@ def plot_densities(
         facet_by_entry(entries),
         Canvas(plot_collection, backend, labeller, visuals, pc_kwargs),
     )
-    is_whole = any(exceeds_panels(entries[[name]]) for name in names)
+    is_whole = any(x.size > _FEWEST_WHOLE for x in entries.values()) and exceeds_panels(facets)
     is_whole &= all(x.squeeze().ndim <= 2 for x in entries.values())
     check_panels(one_panel_each(names) if is_whole else facets)
     shown = {SERIES[answer]: answer for answer in read_of(of)}

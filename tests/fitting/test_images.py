@@ -208,6 +208,42 @@ class TestAgainstDense:
         assert rough.log_det() == pytest.approx(exact.log_det(), abs=0.1 * len(sd))
 
 
+def test_counts_of_zero_take_few_steps():
+    y = np.random.default_rng(0).poisson(30 * blur(phantom((100, 90)) - 0.2).clip(0))
+    with pm.Model():
+        x = pm.Exponential("x", 0.1, shape=y.shape)
+        pm.Poisson("y", convolve2d(x, KERNEL, mode="same"), observed=y)
+        result = mee.fit()
+    slopes = 1 - y / result.fitted["y"].values
+    pulled = signal.correlate(slopes, KERNEL)[2:-1, 2:-2]
+    np.testing.assert_allclose(1 / result.estimate["x"], 0.1 + pulled, atol=1e-5)
+    assert result._estimation.solution.iterations < 50
+
+
+def test_what_needs_a_matrix_is_refused():
+    class Opaque(Op):
+        itypes = otypes = (pt.dmatrix,)
+
+        def perform(self, node, inputs, outputs):
+            outputs[0][0] = blur(inputs[0])
+
+    def fit(operator, noise):
+        with pm.Model():
+            x = pm.Exponential("x", 1, shape=(100, 90))
+            mee.Balance("y", operator(x), noise=noise, observed=phantom((100, 90)))
+            return mee.fit()
+
+    with pytest.raises(mee.ModelError, match="8,999 more parameters need one joint integral"):
+        fit(Opaque(), 1)
+    with pytest.raises(mee.ModelError, match="too large to write out"):
+        fit(SPELLINGS["convolve2d"], "auto")
+    result = fit(SPELLINGS["convolve2d"], 1)
+    with pytest.raises(mee.ModelError, match="too large to write out"):
+        result.sensitivity()
+    with pytest.raises(mee.ModelError, match="past the limit of 100"):
+        result.cov()
+
+
 def test_small_linear_op_needs_no_nodes():
     result = mee.fit(model=build("own Op"))
     np.testing.assert_allclose(result.estimate["x"], reference().estimate["x"], atol=1e-9)
@@ -229,5 +265,3 @@ def test_deblurring_minimises_the_classical_objective():
     options = {"bounds": optimize.Bounds(1e-9), "jac": True, "tol": 1e-13}
     best = optimize.minimize(objective, np.ones(y.size), method="L-BFGS-B", **options).x
     np.testing.assert_allclose(result.estimate["x"].values.ravel(), best, atol=1e-4)
-    with pytest.raises(mee.ModelError, match="past the limit of 100"):
-        result.cov()

@@ -21,7 +21,7 @@ from pymc_mee._numerics.problem import Curve, Linear
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.indexing import members_by_label
 from pymc_mee._utils.matrices import embed
-from pymc_mee._utils.operators import MANY_UNKNOWNS
+from pymc_mee._utils.operators import FACTORABLE, MANY_UNKNOWNS
 from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array, Label
 
@@ -44,6 +44,11 @@ def split_curve(
     belongs to no term.
     """
     require_checks(trace, prior, parameter_label)
+    if trace.is_implicit and max(map(len, prior.groups), default=0) > FACTORABLE:
+        raise ModelError(
+            f"An image's prior may tie at most {FACTORABLE:,} entries together. Use independent "
+            "priors, such as Poisson, and fix their total by a Balance with noise=0."
+        )
     if trace.is_implicit and prior.closed_form.all() and not prior.groups:
         labels = np.full(prior.size, UNCOUPLED)
     else:

@@ -21,9 +21,11 @@ from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
 from pymc_mee._numerics.laws.expansion import advance, expanded_at, expansions
 from pymc_mee._utils.indexing import once_each
+from pymc_mee._utils.operators import Operator
 
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
+_BALANCED_IF_ITERATIVE = 1e-6  # each further digit costs as much as the first did
 _BALANCED_IF_STALLED = 1e-7
 _BALANCED_AT_FLOOR = 1e-3  # where a wide spread of φ magnifies the rounding in the exponent
 _ROUNDINGS = 30  # the multiple of its foreseen rounding that a stalled balance may keep
@@ -40,6 +42,7 @@ _LEVEL, _STILL_FALLING = 0.15, 0.3
 
 _CUT_SHORT = 0.5  # the length of a step that has met a wall
 _HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
+_STRAIGHT = 100  # an expansion's sd, over its expected one, at which only the floor bends it
 _EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
 # A step towards a boundary changes some log density by 1 or more. One that changes none by as much
@@ -78,6 +81,8 @@ def minimize(
     """Descend from `start`, calling `tick` before each step."""
     balances, point, steps = start.dual.balances, start, 0
     is_final = not balances.has_likelihoods
+    if not is_final and _is_iterative(start) and not start.noise.eta.any():
+        point = _with_straight_losses(start)
     while True:
         descent = _descend(point, start, most_steps - steps, tick, is_final)
         point, steps = descent.point, steps + descent.iterations
@@ -85,14 +90,32 @@ def minimize(
             return descent._replace(iterations=steps)
         curve, tilt = balances.baseline + point.shift, point.noise.eta / balances.weights
         noise, error = advance(balances.noise, curve, balances.weights, tilt)
-        point, is_final = point.with_noise(noise), error < _EXPANDED
+        point, is_final = point.with_noise(noise), error < max(_EXPANDED, _balanced(point))
         if is_final and point.imbalance.max() < _balanced(point):
             return Descent(Status.CONVERGED, point, descent.direction, steps)
         if steps >= most_steps:
             return Descent(Status.STUCK, point, descent.direction, steps)
 
 
+def _is_iterative(point: DualPoint) -> bool:
+    return any(isinstance(term.design, Operator) for term in point.dual.terms)
+
+
+def _with_straight_losses(origin: DualPoint) -> DualPoint:
+    """Start at λ = ℓ′ where ℓ is straight, as for a count of 0, since the solution has that λ.
+
+    The fall of D along those rows would else drive every step into the ends of the tilts' domain.
+    """
+    dual, multipliers = origin.dual, np.zeros(len(origin.noise.eta))
+    for rows, law in expansions(dual.balances.noise):
+        multipliers[rows] = np.where(law.sd > _STRAIGHT * law.scale, law.loss.slope, 0)
+    point = dual.at(dual.lift(multipliers * dual.balances.weights))
+    return point if point.value < origin.value else origin
+
+
 def _balanced(point: DualPoint) -> float:
+    if _is_iterative(point) and not point.dual.balances.noiseless.any():
+        return _BALANCED_IF_ITERATIVE
     return float(_BALANCED * np.clip(len(point.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING))
 
 

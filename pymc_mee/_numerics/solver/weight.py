@@ -38,6 +38,9 @@ _PLAUSIBLE = 3.0  # sds of χ² from r; a plateau above that may hide a further 
 _SHORT = 0.8  # of d: the whole of it smooths too much, and half now and then fits the noise
 _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
+# Among this many rows, a score that has risen by this many rows' worth will not fall again, and
+# each further rung of an image costs three times the last.
+_MANY_ROWS, _DECISIVE = 2000, 50
 _MORE_FITTED = 0.1  # degrees of freedom a decade, below which nothing more is being fitted
 _TRACE = 1e-5  # of a degree of freedom; it shows a prior that is 1e5 times narrower than the rest
 _SPENT = 0.01  # of one row's mean part of χ²: a fall that is not worth a greater weight
@@ -260,6 +263,8 @@ def _climb_past_least(
         stale *= excess >= -_LEVEL * least
         stride = decades if fitting else 1.0
         if last.spare.sum() < _MORE_FITTED or _is_complete(rungs):
+            break
+        if first.count > _MANY_ROWS and excess > _DECISIVE * least:
             break
     return rungs
 
