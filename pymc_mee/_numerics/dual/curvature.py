@@ -133,7 +133,7 @@ class DenseCurvature(Curvature):
         ridge, kept = self._ridge, self._kept
         inner = np.zeros((len(self.scale), rhs.shape[1])) if shift is None else -shift
         if ridge is not None:
-            inner = ridge.whiten(inner) + ridge.project(rhs)
+            inner = ridge.whiten(inner) + (ridge.project(rhs) if rhs.any() else 0)
         if kept.size:
             on_kept, pulled = self._schur.solve(
                 rhs[kept] - self._schur.root @ inner, None if rounding is None else rounding[kept]

@@ -123,5 +123,5 @@ def _stiff_columns(design: Matrix, root: Matrix, curvature: Curvature, sample: s
     if not isinstance(design, np.ndarray) or sparse.issparse(root):
         return np.zeros(design.shape[1], bool)
     precision = 1 / np.where(curvature.hard[sample], np.inf, curvature.diagonal[sample])
-    reach = np.einsum("i,ij,ij->j", precision, design[sample], design[sample])
+    reach = precision @ np.square(design[sample])
     return reach * sample.step * (root if root.ndim == 1 else np.diag(root)) ** 2 > 1

@@ -35,6 +35,25 @@ def head_start(
     enough = max(_FEWEST_ROWS, _THINNING * _ROWS_A_COLUMN * term.law.size)
     if len(weights) < enough or not isinstance(design, np.ndarray) or term.law.groups:
         return None
+    if (found := _corrected_tilt(outcome, baseline, weights, term, tick)) is None:
+        return None
+    eta, allowed = found
+    shift = times_columns(design, term.tilt(eta).mean)
+    there = Expansion(outcome, baseline + shift)
+    if not weights @ there.loss.value < allowed:
+        return None
+    dual = Dual(Balances(np.zeros(len(weights)), baseline, there, weights), [term])
+    point = dual.at(Move(weights * there.loss.slope, [eta]))
+    point.shift = shift
+    point = dual.moved(point.position, reconciling_step(point), 1.0)
+    return point if point.value < np.inf else None
+
+
+def _corrected_tilt(
+    outcome: Outcome, baseline: Array, weights: Array, term: LinearTerm, tick: Callable[[], None]
+) -> tuple[Array, float] | None:
+    """Return η, and the most loss of all rows at which to trust it."""
+    design = term.design
     rows, counts = _sample(design, outcome.width)
     if len(rows) > _LARGEST_SAMPLE * len(weights):
         return None
@@ -46,7 +65,7 @@ def head_start(
     if status is not Status.CONVERGED:
         return None
     assert isinstance(few.noise, Expansion)
-    allowed = _WORSE * few.weights @ few.noise.loss.value
+    allowed = _WORSE * float(few.weights @ few.noise.loss.value)
     hessian, [root], [eta] = point.curvature(point.slack), point.roots, point.position.etas
 
     last = np.inf
@@ -59,16 +78,7 @@ def head_start(
             break
         eta = eta + np.divide(change, root, out=np.zeros_like(eta), where=root > 0)
         last = decrement
-
-    shift = times_columns(design, term.tilt(eta).mean)
-    there = Expansion(outcome, baseline + shift)
-    if not weights @ there.loss.value < allowed:
-        return None
-    dual = Dual(Balances(np.zeros(len(weights)), baseline, there, weights), [term])
-    point = dual.at(Move(weights * there.loss.slope, [eta]))
-    point.shift = shift
-    point = dual.moved(point.position, reconciling_step(point), 1.0)
-    return point if point.value < np.inf else None
+    return eta, allowed
 
 
 def _sample(design: Array, width: int) -> tuple[Array, Array]:
