@@ -16,7 +16,7 @@ from pymc_mee._results.export.datatree import sample_tree
 from pymc_mee._results.export.saved import scales_dataset
 from pymc_mee._results.export.text import MAX_ROWS, Report, overview, report
 from pymc_mee._results.goodness import goodness_table
-from pymc_mee._results.moments import EnsembleMoments, fitted_means, free_moments
+from pymc_mee._results.moments import EnsembleMoments, fitted_means, free_moments, mean_errors
 from pymc_mee._results.prediction.loo import CrossValidation, cross_validate
 from pymc_mee._results.prediction.predict import predict
 from pymc_mee._results.sensitivity.derivatives import Sensitivity, sensitivity
@@ -87,7 +87,7 @@ class Fit:
     @property
     def mean_error(self) -> xr.Dataset:
         """A bound on the numerical error of `mean`."""
-        return self._moments.mean_error.copy(deep=True)
+        return mean_errors(self._estimation)
 
     @property
     def estimate(self) -> xr.Dataset:

@@ -17,17 +17,31 @@ _STANDARD_ERRORS = 3
 
 
 class EnsembleMoments(NamedTuple):
-    """The mean and sd under P* of each free variable, and the numerical error of that mean."""
+    """The mean and sd under P* of each free variable."""
 
     mean: xr.Dataset
     sd: xr.Dataset
-    mean_error: xr.Dataset
 
 
 def free_moments(estimation: Estimation, names: Sequence[str] | None = None) -> EnsembleMoments:
     """Return the moments of the free variables, or of `names`. A scale has no spread."""
+    unasked = np.zeros_like(estimation.solution.ensemble.mean)  # which spares a solve
+    found = _moments(estimation, names, unasked)[:2]
+    return EnsembleMoments(*map(estimation.description.axes.dataset, found))
+
+
+def mean_errors(estimation: Estimation) -> xr.Dataset:
+    """Return the numerical error of each free variable's mean."""
+    found = _moments(estimation, None, estimation.solution.ensemble.mean_error)
+    return estimation.description.axes.dataset(found[2])
+
+
+def _moments(
+    estimation: Estimation, names: Sequence[str] | None, error: Array
+) -> list[dict[str, Array]]:
+    """Return the means, the sds and the errors of the means, given the `error` of θ's."""
     description, ensemble = estimation.description, estimation.solution.ensemble
-    stacked = np.stack([ensemble.mean, ensemble.sd, ensemble.mean_error])
+    stacked = np.stack([ensemble.mean, ensemble.sd, error])
     of_latents = description.parameters.split(stacked)
     found = {}
     for name in description.free if names is None else names:
@@ -41,10 +55,9 @@ def free_moments(estimation: Estimation, names: Sequence[str] | None = None) -> 
             used = sources([tensor])
             flags = {key: latent.rv in used for key, latent in description.latents.items()}
             entries = np.flatnonzero(description.parameters.join(flags))
-            moments = _of_function(function, entries, estimation)
+            moments = _of_function(function, entries, estimation, error)
             found[name] = np.reshape(moments, (3, *function.shapes[0]))
-    datasets = ({name: np.array(x[k]) for name, x in found.items()} for k in range(3))
-    return EnsembleMoments(*map(description.axes.dataset, datasets))
+    return [{name: np.array(x[k]) for name, x in found.items()} for k in range(3)]
 
 
 def fitted_means(estimation: Estimation) -> dict[str, Array]:
@@ -56,13 +69,15 @@ def fitted_means(estimation: Estimation) -> dict[str, Array]:
     return means
 
 
-def _of_function(function: Trace, entries: Array, estimation: Estimation) -> list[Array]:
+def _of_function(
+    function: Trace, entries: Array, estimation: Estimation, error: Array
+) -> list[Array]:
     """Return the three moments of a function of ``θ[entries]``."""
     ensemble = estimation.solution.ensemble
     if function.is_affine:
         slopes = function.jacobian(ensemble.mean)
         sd = np.sqrt(ensemble.covariance_of(slopes))
-        return [function(ensemble.mean[None])[0], sd, abs(slopes) @ ensemble.mean_error]
+        return [function(ensemble.mean[None])[0], sd, abs(slopes) @ error]
 
     for position, factor in enumerate(ensemble.curve.factors):
         if np.isin(entries, factor.nonlinear).all():
@@ -73,7 +88,7 @@ def _of_function(function: Trace, entries: Array, estimation: Estimation) -> lis
             theta[:, factor.nonlinear] = nodes.values
             mean, sd = _weighted(function(theta), nodes.probability)
             spread = np.maximum(ensemble.sd[entries], np.finfo(float).tiny)
-            return [mean, sd, sd * np.sum(ensemble.mean_error[entries] / spread)]
+            return [mean, sd, sd * np.sum(error[entries] / spread)]
 
     count = min(_DRAWS, max(1000, _MAX_NUMBERS // (function.size + len(ensemble.mean))))
     theta = ensemble.draw(count, np.random.default_rng(estimation.seed))
