@@ -28,6 +28,7 @@ from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 _LEAST_NOISE = 1e-14  # of the stated sd; keeps the weight of a saturated row finite
+_MET = 1e-3  # of an exact balance's spread under P*: far more than the search for a curve leaves
 
 
 class Response(NamedTuple):
@@ -46,7 +47,8 @@ class Linearization:
         problem, noise = solution.problem, solution.problem.noise
         self.estimate = estimate
         self._weight = estimation.weight
-        self.used = (problem.weights > 0) & (problem.noisy | (noise.lower == noise.upper))
+        self.exact = (problem.weights > 0) & (noise.lower == noise.upper)
+        self.used = problem.noisy | self.exact
         self.binding = ~self.used & (solution.multipliers != 0)
         self.curved = np.zeros(len(self.used), bool)  # the rows of nonlinear blocks
         for block in estimate.searched:
@@ -81,6 +83,18 @@ class Linearization:
         """E[φ] − φ(estimate) on the measured rows."""
         counts = self.curved & self.solution.problem.noisy
         return np.where(counts, self.solution.fitted - self.values, 0)
+
+    @cached_property
+    def in_unmet_balances(self) -> Array:
+        """Whether each entry of θ bends an exact balance that only a mixture of curves meets."""
+        solution, problem = self.solution, self.solution.problem
+        flags = np.zeros(len(self.estimate.theta), bool)
+        if (unmet := self.exact & self.curved).any():
+            miss = np.abs(problem.observed - problem.noise.center - self.values)
+            unmet &= miss > _MET * (abs(self.design) @ np.nan_to_num(solution.sd, posinf=0))
+            for factor in problem.curve.factors:
+                flags[factor.nonlinear] = flags[factor.affine] = unmet[factor.rows].any()
+        return flags
 
     @cached_property
     def root(self) -> Matrix:

@@ -33,6 +33,10 @@ SUMMED = (
     "the error is wrong if rows are sums over observations, as in observed=Z.T @ y: "
     "give Balance the observations themselves and instruments=Z"
 )
+UNMET = (
+    "no single curve meets the exact balances, so the estimate and its error mean little: "
+    "read ensemble_mean and ensemble_sd"
+)
 FLAT = "flat in the parameters"
 SAMPLED = "error estimated from random draws, to {:.0%}"
 
@@ -41,6 +45,7 @@ _PRESSING = 1.7  # errors; a nearer bound shifts the estimate by more than 0.6 o
 _DRAWS, _FEWEST_DRAWS, _DRAWN_NUMBERS = 1024, 64, 2**23  # that carry an interval through a function
 _SMALL_VARIABLE = 100  # entries, whose errors are exact however large the others are
 _NEGLIGIBLE = 1e-6  # the share of a variance below which the scales' part is only rounding
+_ROUNDING = 1e-14  # of a value and of its spread: the error left where exact balances fix it
 _MARGIN = 1e-12  # of the room, so that rounding takes no end past a bound; one of 0 is met exactly
 _REACH = 1.8  # in sds; those draws are widened until the interval ends within it
 
@@ -178,6 +183,11 @@ class Uncertainty:
             ends[:, span], rough = self._curved_ends(part, *tangent, ci_prob)
             variance[span] = np.where(flat[span], rough, variance[span])
 
+        if self.linear.exact.any():
+            size = abs(slopes) @ np.nan_to_num(np.fmin(np.abs(theta), self.estimation.solution.sd))
+            fixed = np.sqrt(variance) < _ROUNDING * size
+            variance[fixed], share[fixed], ends[:, fixed] = 0, 0, values[fixed]
+
         stepwise = involves(self.discrete)
         only_stepwise = stepwise & ~involves(~self.discrete)
         variance[only_stepwise] = share[only_stepwise] = ends[:, only_stepwise] = np.nan
@@ -186,6 +196,7 @@ class Uncertainty:
         at_bound |= pressed
         remarks = [
             *((text, involves(entries)) for text, entries in self._misfits),
+            (UNMET, involves(self.linear.in_unmet_balances)),
             (FROM_PRIOR, share > 0.5),
             (AT_BOUND, at_bound),
             (HELD, involves(self._behind(self.linear.binding))),
