@@ -4,8 +4,10 @@ import time
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 
+import cloudpickle
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 import pytest
 import xarray as xr
@@ -85,6 +87,15 @@ def test_tasks_follow_the_kind_of_curve_and_not_its_speed():
             outputs[0][0] = np.exp(-inputs[0] * X)
 
     assert tasks(Simulator(0)) == tasks(Simulator(2e-4)) > tasks(lambda b: pt.exp(-b * X))
+
+
+def test_a_simulator_without_a_name_reaches_the_workers(executor):
+    simulate = pytensor.wrap_py([pt.dscalar], [pt.dvector])(lambda b: np.exp(-b * X))
+    with pm.Model() as model:
+        mee.Balance("y", simulate(pm.Uniform("b", 0.1, 3)), noise=0.1, observed=np.exp(-X))
+    fit, serial = fitted(model, watched := Watched(executor)), fitted(model)
+    assert watched.tasks
+    assert_same(cloudpickle.loads(cloudpickle.dumps(fit)), serial)
 
 
 def test_a_conflict_in_a_block_is_the_serial_one(executor):

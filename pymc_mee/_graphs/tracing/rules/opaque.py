@@ -1,10 +1,12 @@
 """Ops without a rule of their own, called as black boxes."""
 
+import copyreg
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pickle import PicklingError
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,18 @@ type Shapes = Sequence[tuple[int, ...]]
 _POINT_ERRORS = (ArithmeticError, ValueError, IndexError)
 _SHAPED_BY_VALUES = op_classes("tensor.basic", "Nonzero") + op_classes("tensor.extra_ops", "Unique")
 _RAISING = ContextVar("raising", default=False)
+
+
+def _reduce_wrapped(op: Any) -> Any:
+    """Let cloudpickle carry a lambda or a local function under `wrap_py`, which has no name."""
+    try:
+        return op.__reduce__()
+    except PicklingError:
+        return object.__new__, (type(op),), vars(op)
+
+
+for _wrapper in op_classes("compile.ops", "FromFunctionOp"):
+    copyreg.pickle(_wrapper, _reduce_wrapped)
 
 
 class OpError(Exception):
