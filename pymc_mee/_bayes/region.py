@@ -25,9 +25,7 @@ from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.matrices import chunks, dense
 from pymc_mee._utils.typing import Array
 
-type MovingBounds = dict[
-    Variable, tuple[Any, Any, Any]
-]  # a mean, and the ends of the noise about it
+type MovingBounds = dict[Variable, tuple[Any, Any, Any]]  # a mean, and the ends of its noise
 
 _CHUNK = 2**18  # numbers evaluated at a time
 

@@ -18,9 +18,7 @@ _STEP = 1e-4  # of a central difference, as a share of the distance over which t
 _NEAR_FACE = 100  # that distance is at most this many times the one to a bound
 _SMALLEST_SIZE = 1e-8  # that a parameter counts as having, in units of w
 _EPS = np.finfo(float).eps
-_OFF_CENTRE = (
-    0.1  # in units of w: slopes often vanish at the very centre, as that of a product does
-)
+_OFF_CENTRE = 0.1  # in units of w: slopes often vanish at the very centre, as a product's does
 
 
 class Straight:

@@ -14,7 +14,7 @@ COV = np.array([[2.0, 0.6], [0.6, 1.0]])
 
 
 def integrate(cube_map, cells):
-    """Return the values and weights of a tensor Gauss rule on the chart."""
+    """Return the values and weights of a tensor Gauss rule on the cube."""
     nodes, weights = np.polynomial.legendre.leggauss(8)
     rules = [
         ((np.arange(count) + 0.5) / count, np.full(count, 1 / count))
@@ -33,7 +33,7 @@ def integrate(cube_map, cells):
     return values, mass.prod(1) * np.exp(log_density)
 
 
-def chart_of(rv, index=None):
+def cube_map_of(rv, index=None):
     prior = read_prior(rv, evaluate)
     return prior.cube_map(np.arange(prior.size) if index is None else np.array(index))
 
@@ -95,8 +95,8 @@ def test_closed_forms_have_the_right_moments(rv, reference):
 
 
 @pytest.mark.parametrize(("rv", "reference"), CLOSED + NUMERICAL)
-def test_charts_are_normalised_and_have_the_right_moments(rv, reference):
-    cube_map = cloudpickle.loads(cloudpickle.dumps(chart_of(rv)))
+def test_cube_maps_are_normalised_and_have_the_right_moments(rv, reference):
+    cube_map = cloudpickle.loads(cloudpickle.dumps(cube_map_of(rv)))
     values, weights = integrate(cube_map, 32)
     z = (values[:, 0] - reference.mean()) / reference.std()
     np.testing.assert_allclose([weights @ z**k for k in range(3)], [1, 0, 1], atol=1e-7)
@@ -117,7 +117,7 @@ def test_charts_are_normalised_and_have_the_right_moments(rv, reference):
     ],
 )
 def test_open_ends_go_on_past_the_cube(rv, open_ends):
-    cube_map = chart_of(rv)
+    cube_map = cube_map_of(rv)
     assert cube_map.open_ends.tolist() == [open_ends]
     np.testing.assert_allclose(integrate(cube_map, 64)[1].sum(), 1)
     if open_ends[1]:
@@ -149,8 +149,8 @@ def test_open_ends_go_on_past_the_cube(rv, open_ends):
         ),
     ],
 )
-def test_joint_charts_in_any_order(rv, mean, cov):
-    values, weights = integrate(chart_of(rv, np.arange(len(mean))[::-1]), 24)
+def test_joint_cube_maps_in_any_order(rv, mean, cov):
+    values, weights = integrate(cube_map_of(rv, np.arange(len(mean))[::-1]), 24)
     centred = values[:, ::-1] - mean
     np.testing.assert_allclose(
         [weights.sum(), *weights @ centred], [1] + [0] * len(mean), atol=1e-6
@@ -181,7 +181,7 @@ def test_rows_of_a_dirichlet_are_separate_groups():
 )
 def test_unusable_priors_are_refused_by_name(prior, message):
     with pm.Model(), pytest.raises(mee.ModelError, match=f"'a'.*{message}"):
-        chart_of(prior())
+        cube_map_of(prior())
 
 
 def read(likelihood):

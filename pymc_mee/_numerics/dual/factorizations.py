@@ -21,10 +21,7 @@ CONSISTENT = 1e-9  # redundant balances may disagree by this much of their natur
 LEAST_SPREAD = 1e-3  # of its natural size
 _STIFF = 1e5  # a spread of φ, in noise sds, at which designᵀλ keeps too few digits
 _UNMET_ROUNDING = 1e-28  # the squared share of a right-hand side that a projection may leave
-_FIRST_JITTER, _MORE_JITTER = (
-    1e-15,
-    30,
-)  # on a correlation's diagonal, until it can be factored
+_FIRST_JITTER, _MORE_JITTER = 1e-15, 30  # on a correlation's diagonal, until it can be factored
 
 
 def row_chunks(n_rows: int, n_columns: int, least_rows: int = 1) -> Iterator[slice]:

@@ -17,20 +17,20 @@ _NEGLIGIBLE = 1e-9  # a variance, in units of the noise, that a root may leave o
 _ROUNDING = 1e-14  # of an eigenvalue, relative to the largest
 
 
-class Linked(NamedTuple):
+class LoadedRoot(NamedTuple):
     """A root of Cov(s), and root⁻¹ Cov(s, θ)."""
 
     root: Matrix
     loading: Matrix
 
 
-def between_nodes(curves: Array, parameters: Array) -> Linked:
+def between_nodes(curves: Array, parameters: Array) -> LoadedRoot:
     """Factor the covariance of rows that are centred, and weighted by the root of their mass."""
     [root], [loading], [kept] = _principal(curves[None], parameters[None])
-    return Linked(root[:, kept], loading[kept])
+    return LoadedRoot(root[:, kept], loading[kept])
 
 
-def within_nodes(packing: Packing, layers: Array, spread: Array) -> Linked:
+def within_nodes(packing: Packing, layers: Array, spread: Array) -> LoadedRoot:
     """Factor Σ A diag(spread²) Aᵀ over the nodes; `spread` is ``(nodes, parameters)``."""
     roots, loadings = [], []
     for layer, owners in enumerate(packing.owners):
@@ -42,7 +42,7 @@ def within_nodes(packing: Packing, layers: Array, spread: Array) -> Linked:
             block = np.nonzero(kept)[0]
             roots.append(_rows_at(root.swapaxes(1, 2)[kept], rows[block], len(owners)))
             loadings.append(_rows_at(loading[kept], owner[block, None], packing.size))
-    return Linked(sparse.vstack(roots).T, sparse.vstack(loadings))
+    return LoadedRoot(sparse.vstack(roots).T, sparse.vstack(loadings))
 
 
 def _rows_at(values: Array, columns: Array, width: int) -> Matrix:

@@ -22,10 +22,7 @@ _VALUES_AT_ONCE = 2**23  # of φ on proposals, which would otherwise outweigh th
 _PILOT = 2000  # the fewest weights from which to learn a ceiling
 _MOST_TRIES_A_DRAW = 5000
 _FEWEST_JUDGED = 1000  # draws; a smaller call may try as long as this one before it gives up
-_FIRST_SPARE, _SPARE = (
-    1.2,
-    1.1,
-)  # times the proposals expected, so that one batch seldom falls short
+_FIRST_SPARE, _SPARE = 1.2, 1.1  # times the proposals expected, so that a batch seldom falls short
 _MOST_LEARNT = 8 * _BATCH  # weights, after which the ceiling stays
 
 

@@ -50,7 +50,7 @@ def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
     if nodes.packing is not None:
         own = np.append(np.zeros(split), weight @ conditional.affine.variance[index])
         spread = _sparse_root((values - mean) * np.sqrt(weight[:, None]), own)
-        return FactorSummary(centre, spread, term.linked(moments, nodes.packing).loading)
+        return FactorSummary(centre, spread, term.loaded_root(moments, nodes.packing).loading)
     weighted = (values - mean) * weight[:, None]
     covariance = weighted.T @ (values - mean)
     cross = np.zeros((len(root), len(mean)))

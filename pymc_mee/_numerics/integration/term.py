@@ -6,7 +6,7 @@ from scipy import sparse
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import Term, TermMoments
 from pymc_mee._numerics.integration.nodes import NodeDetail, Nodes
-from pymc_mee._numerics.integration.packed import Linked, between_nodes, within_nodes
+from pymc_mee._numerics.integration.packed import LoadedRoot, between_nodes, within_nodes
 from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import largest, normalized
@@ -42,7 +42,7 @@ class NodeTerm(Term):
     def root(self, moments: TermMoments) -> Matrix:
         nodes, detail = self.nodes, moments.detail
         if nodes.packing is not None:
-            return self.linked(moments, nodes.packing).root
+            return self.loaded_root(moments, nodes.packing).root
         index = self._weighty(detail)
         if self._last is not None and self._is_near(detail, self._last[0], index):
             return self._last[1]
@@ -73,7 +73,7 @@ class NodeTerm(Term):
         change += np.abs(tilts * np.sqrt(now.conditional.affine.variance[index])).sum(axis=1)
         return bool(change.max() < _UNCHANGED)
 
-    def linked(self, moments: TermMoments, packing: Packing) -> Linked:
+    def loaded_root(self, moments: TermMoments, packing: Packing) -> LoadedRoot:
         """Return a sparse root for packed nodes, with its loadings on the parameters."""
         nodes, (probability, _, conditional) = self.nodes, moments.detail
         index = self._weighty(moments.detail)
@@ -86,7 +86,7 @@ class NodeTerm(Term):
         spread = weight * np.sqrt(conditional.affine.variance[index])
         within = within_nodes(packing, nodes.features[index, 1:], spread)
         nonlinear = sparse.csr_array((within.loading.shape[0], nodes.values.shape[1]))
-        return Linked(
+        return LoadedRoot(
             sparse.hstack([sparse.csc_array(between.root), within.root], format="csc"),
             sparse.vstack(
                 [sparse.csr_array(between.loading), sparse.hstack([nonlinear, within.loading])],
