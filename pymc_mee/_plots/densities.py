@@ -168,7 +168,7 @@ def _whole(
         if name in draws:
             ends = np.quantile(draws[name], [(1 - _BAND) / 2, (1 + _BAND) / 2], axis=0)
             bands[series] = draws[name].mean(axis=0), *ends
-    kinds = (f"{x} ± sd" if shown.get(x) == ENSEMBLE else f"{_BAND:.0%}" for x in bands)
+    kinds = (f"{x} ± sd" if shown.get(x) == ENSEMBLE else f"{_BAND:.0%} interval" for x in bands)
     return replace(curve_panel(own, bands), remark=", ".join(dict.fromkeys(kinds)))
 
 

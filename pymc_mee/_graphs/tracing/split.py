@@ -15,6 +15,7 @@ from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.separation import Shares, remainder, separate
 from pymc_mee._graphs.tracing.trace import Trace
 from pymc_mee._numerics.dual.sparse_gram import iterated_if_costly
+from pymc_mee._numerics.integration.methods import MOST_DIMENSIONS
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.prior import Prior
 from pymc_mee._numerics.problem import Curve, Linear
@@ -79,12 +80,12 @@ def split_curve(
 
 
 def _require_few_nonlinear(labels: Array, label: Label) -> None:
-    """Refuse an integral of so many dimensions that it would only run out of time."""
+    """Refuse an integral of so many dimensions that even its trial points would take minutes."""
     sizes = np.bincount(labels[labels != UNCOUPLED])
     if sizes.max(initial=0) > MANY_UNKNOWNS:
         raise ModelError(
             f"{label(int(np.argmax(labels == sizes.argmax())))} and {sizes.max() - 1:,} more "
-            f"parameters need one joint integral, and the limit is {MANY_UNKNOWNS:,}. For an image "
+            f"parameters need one joint integral, and the limit is {MOST_DIMENSIONS}. For an image "
             "or a spectrum, use independent priors, such as Poisson or Exponential, and a mean "
             "that is linear in them. An Op of your own counts as linear if its gradient shows so."
         )
