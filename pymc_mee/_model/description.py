@@ -24,7 +24,8 @@ from pymc_mee._model.scales import Scale
 from pymc_mee._model.snapshot import Snapshot
 from pymc_mee._model.support import Givens
 from pymc_mee._numerics.laws import Exact, Law, Prior, Product, interval_noise, join_priors
-from pymc_mee._numerics.laws.expansion import Expansion
+from pymc_mee._numerics.laws.expansion import Expansion, expansions, with_expansions
+from pymc_mee._numerics.laws.outcomes import DarkCounts, LinklessCounts
 from pymc_mee._numerics.problem import Curve, Problem
 from pymc_mee._utils.axes import Axes, Shape
 from pymc_mee._utils.errors import ModelError
@@ -332,7 +333,8 @@ class Description:
         """Return the problem at these scales. Pass their `curve` to save tracing it again."""
         curve = self.curve(scales) if curve is None else curve
         weights = noise_weight * self.weights
-        return Problem(curve, self.targets, self.noise(scales), weights, self.rows.label)
+        noise = _with_dark_counts(self.noise(scales), curve)
+        return Problem(curve, self.targets, noise, weights, self.rows.label)
 
     def _fixed_only(
         self, scales: Scales, refusal: Callable[[str], ModelError]
@@ -350,6 +352,17 @@ class Description:
     @cached_property
     def _stand_ins(self) -> Givens:
         return {x.rv: np.ones(x.shape) for x in self.latents.values()}
+
+
+def _with_dark_counts(noise: Law, curve: Curve) -> Law:
+    """Let a Poisson mean with no link vanish, if the curve cannot be negative."""
+    laws = [law for _, law in expansions(noise)]
+    if not any(type(x.outcome) is LinklessCounts for x in laws) or not curve.is_never_negative:
+        return noise
+    dark = [
+        Expansion(DarkCounts(x.outcome.y)) if type(x.outcome) is LinklessCounts else x for x in laws
+    ]
+    return with_expansions(noise, dark)
 
 
 def _noise_error(name: str, parameters: str) -> ModelError:

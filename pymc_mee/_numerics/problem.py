@@ -10,9 +10,15 @@ P* ∝ p₀ exp(−λ·φ) is then a product over the terms, and each is integra
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from pymc_mee._numerics.laws.base import CubeMap, Law
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Label, Matrix
+
+_SPIKES = 0.002  # the share of entries; so few that each shows a kernel's negative lobes
+_ROUNDING = 1e-12  # of a product with the design, relative to its largest entry
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Linear:
 
     parameters: Array  # indices into θ; may be empty
     law: Law
-    design: Matrix  # (r, len(parameters)), dense or CSR; never written to
+    design: Matrix  # (r, len(parameters)), dense, CSR or an `Operator`; never written to
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,18 @@ class Curve:
     def n_parameters(self) -> int:
         sizes = (len(factor.nonlinear) + len(factor.affine) for factor in self.factors)
         return len(self.linear.parameters) + sum(sizes)
+
+    @property
+    def is_never_negative(self) -> bool:
+        """Whether φ rises from 0 or more with every parameter. An operator is tried on spikes."""
+        design, law = self.linear.design, self.linear.law
+        if self.factors or not np.isfinite(law.lower).all():
+            return False
+        if isinstance(design, Operator):
+            design = design @ (np.random.default_rng(0).random(law.size) < _SPIKES).astype(float)
+        least = self.baseline + self.linear.design @ (law.lower - law.center)
+        rises = design.min() >= -_ROUNDING * design.max()
+        return bool(rises and np.nanmin(least) >= -_ROUNDING * np.nanmax(self.baseline))
 
 
 @dataclass(frozen=True)

@@ -220,6 +220,19 @@ def test_counts_of_zero_take_few_steps():
     assert result._estimation.solution.iterations < 50
 
 
+@pytest.mark.parametrize("shape", [(12, 12), (64, 64)])
+def test_a_dark_sky_may_vanish_under_a_weak_prior(shape):
+    y = np.random.default_rng(0).poisson(30 * blur(phantom(shape) - 0.2).clip(0))
+    with pm.Model():
+        x = pm.Poisson("x", 0.1, shape=shape)
+        pm.Poisson("y", 100 * convolve2d(x, KERNEL, mode="same"), observed=y)
+        result = mee.fit()
+    slopes = 1 - y / np.where(y > 0, result.fitted["y"], 1)
+    pulled = 100 * signal.correlate(slopes, KERNEL)[2:-1, 2:-2]
+    np.testing.assert_allclose(result.estimate["x"], 0.1 * np.exp(-pulled), 1e-3, 1e-8)
+    assert np.isfinite(result.goodness_of_fit()).all(axis=None)
+
+
 def test_what_needs_a_matrix_is_refused():
     class Opaque(Op):
         itypes = otypes = (pt.dmatrix,)

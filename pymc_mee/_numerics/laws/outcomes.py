@@ -20,6 +20,7 @@ from pymc_mee._utils.typing import Array
 
 _RUN = 2**13  # rows
 _TRACE = 1e-9  # stands for a count of 0 where there is no link, and so keeps the mean in range
+_ASIDE = 1e-4  # a distance at which that barrier changes the slope of ℓ by only 1e-5
 _STARTS = np.sinh(np.linspace(-6, 6, 241))  # arguments among which a link is inverted
 _LARGEST_RATE = 1e15  # from which counts are drawn: they stay whole numbers in floating point
 
@@ -159,6 +160,28 @@ class LinklessCounts(Counts):
 
     def unit(self, m: Array) -> Any:
         return np.abs(m)
+
+
+@dataclass(frozen=True)
+class DarkCounts(LinklessCounts):
+    """The same where the priors keep m from falling below 0, though it may vanish in rounding.
+
+    The barrier of a count of 0 then stands aside, or it would fight the priors over dark regions.
+    """
+
+    @cached_property
+    def _shift(self) -> Array:
+        return _ASIDE * (self.y == 0)
+
+    def loss(self, m: Array) -> Loss:
+        value, slope, curvature = super().loss(m + self._shift)
+        return Loss(value - self._shift, slope, curvature)
+
+    def information(self, m: Array) -> Any:
+        return super().information(m + self._shift)
+
+    def unit(self, m: Array) -> Any:
+        return super().unit(m + self._shift)
 
 
 @dataclass(frozen=True)
