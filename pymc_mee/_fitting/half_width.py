@@ -13,6 +13,7 @@ from pymc_mee._model.description import Description, Scales
 from pymc_mee._numerics.laws import Normal
 from pymc_mee._numerics.problem import Curve, Linear, Problem
 from pymc_mee._numerics.solver import Solution, integrate, solve
+from pymc_mee._numerics.solver.solution import left_out_shift
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
 from pymc_mee._utils.monitor import logger
 from pymc_mee._utils.operators import require_factors
@@ -31,9 +32,7 @@ _LONGEST_FALL = 8  # of the width in one trial: solves are slow far from their s
 _INSET = 0.1  # of the bracket, which every trial must cut by at least this share
 _RETREATS = 3  # to a wider trial, where a solve ran out of budget and so showed nothing
 _FEWEST_SPARE, _SPARE_SHARE = 1.5, 0.2  # residual degrees of freedom that can show the noise
-_STILL = (
-    5 * _TOLERANCE
-)  # a change of every width in one cycle that the brackets' own errors explain
+_STILL = 5 * _TOLERANCE  # a change of every width in one cycle that the brackets' errors explain
 _TIGHT = _TOLERANCE / 4  # a width this near its residual is a fixed point, however wide the bracket
 
 
@@ -173,7 +172,8 @@ class _WidthSearch:
 
 
 def _approximate_residuals(solution: Solution) -> Array:
-    return solution.noise_mean - solution.left_out_pull * solution.leverage
+    shift = left_out_shift(solution.multipliers, solution.noise_variance, solution.leverage)
+    return solution.noise_mean - shift
 
 
 def _leverage(

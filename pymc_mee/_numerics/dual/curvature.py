@@ -26,10 +26,12 @@ _FILLED = 10  # a Gram matrix that takes this many times the products of the oth
 
 # Residuals of an iterative solve, relative to its right-hand side
 STEP, DRAW, _PRECISE = 0.1, 0.01, 1e-6
+_QUADRATURE = _PRECISE**0.75  # looser, as a log determinant errs by about the residual's square
 _EXACT_UNIT = 1e-4  # the variance, as a share of its row's, that is the unit of an exact balance
 _MOST_ITERATIONS, _BEFORE_FACTORS = 5000, 1000
 _MANY = 16  # right-hand sides or exact balances, for which factors are quicker if they can be had
 _TINY, _EDGE = 1e-300, 1e-12  # keep a logarithm finite, and a mean leverage off 0 and 1
+_SURE = 50  # log odds past which a leverage is nearer than `_EDGE` to 0 or 1
 _PROBED_ROWS, _FEWEST_PROBES, _MOST_PROBES = 2**17, 2, 16  # a trace errs as 1 / √(rows × probes)
 
 
@@ -306,7 +308,7 @@ class OperatorCurvature(Curvature):
         # A ratio of a few squares is biased, and Hutchinson's estimate of the mean is not.
         mean = np.clip(np.mean(fitted * noise / sd), _EDGE, 1 - _EDGE)
         bias = brentq(
-            lambda x: special.expit(odds - x).mean() - mean, odds.min() - 50, odds.max() + 50
+            lambda x: special.expit(odds - x).mean() - mean, odds.min() - _SURE, odds.max() + _SURE
         )
         leverage = 1.0 * (self.diagonal == 0)
         leverage[used] = special.expit(odds - bias)
@@ -316,8 +318,7 @@ class OperatorCurvature(Curvature):
         """Estimate it by Lanczos quadrature (Ubaru, Chen and Saad), smoothly in the scales."""
         used, means = np.isfinite(self.diagonal), []
         for probe in self._probes(len(used), np.random.default_rng(0)).T[:_FEWEST_PROBES] * used:
-            # The quadrature's error is about the square of the solve's.
-            if not (run := self._iterate(probe, _PRECISE**0.75 * np.linalg.norm(probe))).converged:
+            if not (run := self._iterate(probe, _QUADRATURE * np.linalg.norm(probe))).converged:
                 return self._factored.log_det()
             means.append(run.mean_log())
         return float(used.sum() * np.mean(means) - 2 * np.log(self._row_weight[used]).sum())

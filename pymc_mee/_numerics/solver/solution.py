@@ -17,6 +17,11 @@ from pymc_mee._utils.typing import Array, Matrix
 LEAST_SPARE = 1e-12  # of 1 − h: keeps the residual of a row that is fully absorbed finite
 
 
+def left_out_shift(tilt: Array, variance: Array, leverage: Array | float) -> Array:
+    """Return η·Var(ξ)·h / (1 − h): to first order, how a row's E[φ] moves if it is left out."""
+    return tilt * variance * leverage / np.maximum(1 - leverage, LEAST_SPARE)
+
+
 class BlockCurvature(NamedTuple):
     """One block's Hessian, and what links it to the parameters."""
 
@@ -130,11 +135,6 @@ class Solution:
     def leverage(self) -> Array:
         """h, the share of a change in each observation that its own E[φ] follows."""
         return self.curvature.leverage()
-
-    @cached_property
-    def left_out_pull(self) -> Array:
-        """λ·d / (1 − h): to first order, the shift in each observation that would undo its pull."""
-        return self.multipliers * self.noise_variance / np.maximum(1 - self.leverage, LEAST_SPARE)
 
     @cached_property
     def noise_divergence(self) -> Array:

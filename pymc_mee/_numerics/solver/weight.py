@@ -25,7 +25,7 @@ import numpy as np
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.laws.expansion import expansions
-from pymc_mee._numerics.solver.solution import LEAST_SPARE, DualCurvature
+from pymc_mee._numerics.solver.solution import LEAST_SPARE, DualCurvature, left_out_shift
 from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION, check_share
 from pymc_mee._utils.errors import ConvergenceError, ModelError, TimeLimitError
 from pymc_mee._utils.matrices import chunks
@@ -113,11 +113,11 @@ class Rung:
         """Return each row's squared residual in sds, with a share of its own pull undone."""
         tilt, coupled = self._tilt, self._coupled
         log_mgf, mean, variance = self.noise.tilt(tilt)
-        spare = np.broadcast_to(np.maximum(1 - leverage, LEAST_SPARE), len(tilt))
-        shift = leverage / spare * tilt * variance  # of E[φ]
+        shift = left_out_shift(tilt, variance, leverage)
         sd = self.noise.scale if self.sd is None else self.sd
         squares = ((mean - shift) / np.where(self.noisy, sd, np.inf)) ** 2
         # Twice the divergence is the χ² of correlated Normal noise, with no whitening.
+        spare = np.maximum(1 - leverage, LEAST_SPARE)
         squares[coupled] = (2 * (-tilt * mean - log_mgf) / spare**2)[coupled]
         for rows, law in expansions(self.noise):  # the deviance, to second order in the shift
             value, slope, curvature = law.loss
