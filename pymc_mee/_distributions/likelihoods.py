@@ -21,7 +21,7 @@ from pymc_mee._distributions.parameters import (
     flatten,
 )
 from pymc_mee._graphs.inverse_links import (
-    STRICT_GUARD,
+    STRICT_FLOOR,
     OwnLink,
     binary_link,
     class_logits,
@@ -127,7 +127,7 @@ def binomial(n: Any, p: Variable, for_tails: bool = False) -> Likelihood:
 
 def gamma(alpha: Any, scale: Variable, for_tails: bool = False) -> Likelihood:
     alpha = monomial(pt.as_tensor(alpha)).without_signs().value()
-    mean, shape = monomial(alpha * scale, STRICT_GUARD), [Parameter("alpha", alpha, POSITIVE)]
+    mean, shape = monomial(alpha * scale, STRICT_FLOOR), [Parameter("alpha", alpha, POSITIVE)]
     powers = [power for x, power in mean.factors.items() if random_sources([x])]
     if powers == [-1] and not random_sources(mean.exponents) and not for_tails:
         rate = monomial(1 / (alpha * scale)).value()

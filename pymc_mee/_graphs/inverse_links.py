@@ -27,8 +27,8 @@ from pymc_mee._utils.typing import Array
 
 _LINKS = (Logit(), Probit(), LogOfGamma(), LogLog())
 _MOVES = (DimShuffle, Subtensor, AdvancedSubtensor, Reshape, SpecifyShape, Alloc)
-_GUARD = 2e-6  # a change in a probability or a mean that only keeps its logarithm finite
-STRICT_GUARD = 2e-12  # the same for a rate or an amount, whose units may make it tiny
+_FLOOR = 2e-6  # a change in a probability or a mean that only keeps its logarithm finite
+STRICT_FLOOR = 2e-12  # the same for a rate or an amount, whose units may make it tiny
 _FEW_EVENTS = 1e-3  # that a floor under a probability may add to a count
 _CENTRAL = 0.02  # probabilities further than this from 0 and 1 keep their digits under a link
 _DIGITS = 12  # to which the slope and intercept under a link are known
@@ -71,33 +71,33 @@ class Monomial(NamedTuple):
         return pt.mul(np.float64(1), *powers)
 
 
-def monomial(x: Variable, guard: float = _GUARD) -> Monomial:
+def monomial(x: Variable, floor: float = _FLOOR) -> Monomial:
     """Write a positive tensor as a `Monomial`, in which equal factors have cancelled.
 
-    A floor of at most `guard` is dropped.
+    A lower limit of at most `floor` is dropped.
     """
     x = _bare(x)
     whole, node = Monomial({x: 1.0}, {}), x.owner
     if node is None or not random_sources([x]):
         return whole
-    if isinstance(node.op, _MOVES) or _guarded(x, guard) is not None:
-        own = node.inputs[0] if isinstance(node.op, _MOVES) else _guarded(x, guard)
-        inner = monomial(own, guard)
+    own = node.inputs[0] if isinstance(node.op, _MOVES) else _unfloored(x, floor)
+    if own is not None:
+        inner = monomial(own, floor)
         if not inner.is_exponential:
             return whole
         return Monomial({}, {_moved(x, inner.log()): 1.0}) if isinstance(node.op, _MOVES) else inner
     kind, (first, *others) = type(getattr(node.op, "scalar_op", None)), node.inputs
     if kind is ps.Exp:
-        return _exponential(first, guard)
+        return _exponential(first, floor)
     if not all(random_sources([x]) for x in node.inputs):  # an exposure magnifies a floor
-        guard = STRICT_GUARD
+        floor = STRICT_FLOOR
     if kind is ps.Mul:
-        return _product([(1.0, monomial(x, guard)) for x in node.inputs])
+        return _product([(1.0, monomial(x, floor)) for x in node.inputs])
     if kind is ps.TrueDiv:
-        return _product([(1.0, monomial(first, guard)), (-1.0, monomial(others[0], guard))])
+        return _product([(1.0, monomial(first, floor)), (-1.0, monomial(others[0], floor))])
     if kind is ps.Neg:
         return _product(
-            [(1.0, monomial(first, guard)), (1.0, Monomial({pt.constant(-1.0): 1.0}, {}))]
+            [(1.0, monomial(first, floor)), (1.0, Monomial({pt.constant(-1.0): 1.0}, {}))]
         )
     if kind is ps.Exp2 or (kind is ps.Pow and not random_sources([first])):
         base, exponent = node.inputs if others else (np.float64(2), first)
@@ -105,17 +105,17 @@ def monomial(x: Variable, guard: float = _GUARD) -> Monomial:
     power = _number(others[0]) if kind is ps.Pow else _POWERS.get(kind)
     if power is None:
         return whole
-    inner = monomial(first, guard)
+    inner = monomial(first, floor)
     loses_sign = power % 1 and any(own % 2 == 0 for own in inner.factors.values())
     return whole if loses_sign else _product([(power, inner)])
 
 
-def _exponential(argument: Variable, guard: float) -> Monomial:
+def _exponential(argument: Variable, floor: float) -> Monomial:
     parts = []
     for sign, term in signed_terms(_bare(argument)):
         is_log = term.owner and is_elementwise(term.owner, ps.Log) and random_sources([term])
         parts.append(
-            (sign, monomial(term.owner.inputs[0], guard) if is_log else Monomial({}, {term: 1.0}))
+            (sign, monomial(term.owner.inputs[0], floor) if is_log else Monomial({}, {term: 1.0}))
         )
     return _product(parts)
 
@@ -153,7 +153,7 @@ def _number(x: Variable) -> float | None:
     return None
 
 
-def _guarded(x: Variable, guard: float) -> Variable | None:
+def _unfloored(x: Variable, floor: float) -> Variable | None:
     """Return the tensor that `x` only keeps away from zero or infinity, if that is all it does."""
     node = x.owner
     if not is_elementwise(node, ps.Clip | ps.Maximum | ps.Minimum | ps.Add):
@@ -161,8 +161,8 @@ def _guarded(x: Variable, guard: float) -> Variable | None:
     numbers = list(map(_number, node.inputs))
     if numbers.count(None) != 1:
         return None
-    largest = np.inf if is_elementwise(node, ps.Add) else _GUARD**-2
-    idle = all(x is None or abs(x) <= guard or x >= largest for x in numbers)
+    largest = np.inf if is_elementwise(node, ps.Add) else _FLOOR**-2
+    idle = all(x is None or abs(x) <= floor or x >= largest for x in numbers)
     return node.inputs[numbers.index(None)] if idle else None
 
 
@@ -173,15 +173,15 @@ def binary_link(p: Variable, trials: float = 1.0) -> tuple[Link, Variable] | Non
     if isinstance(p.owner_op, _MOVES):
         found = binary_link(p.owner.inputs[0], trials)
         return found and (found[0], _moved(p, found[1]))
-    guard = float(np.clip(_FEW_EVENTS / trials, STRICT_GUARD, _GUARD))
+    floor = float(np.clip(_FEW_EVENTS / trials, STRICT_FLOOR, _FLOOR))
     for copies in _bottlenecks(p):
         x = copies[0]
-        values = _probed(p, copies, _PROBES.reshape((1,) * (x.ndim - 1) + (-1,))).ravel()
-        if line := _line_under_link(_PROBES, values, guard):
+        values = _probed(p, copies, _PROBES).ravel()
+        if line := _line_under_link(_PROBES, values, floor):
             return line[0], _affine(x, *line[1:])
         for sign in (1, -1):  # as with odds, or a cumulative hazard
             side = sign * _PROBES > 0
-            line = _line_under_link(np.log(_SIZES), values[side], guard)
+            line = _line_under_link(np.log(_SIZES), values[side], floor)
             if line and (inner := monomial(x if sign > 0 else -x)).is_exponential:
                 return line[0], _affine(inner.log(), *line[1:])
     return None
@@ -198,11 +198,10 @@ class OwnLink:
 
     def __call__(self, m: Array) -> tuple[Array, Array]:
         """Return the values, within the `limits`, and the slopes."""
-        flat = m.reshape((1,) * (self.arguments[0].ndim - 1) + (-1,))
+        flat = np.array(m.ravel(), ndmin=self.arguments[0].ndim)
         values, slopes = evaluate([self.function, self.slope], dict.fromkeys(self.arguments, flat))
-        return np.clip(values, *self.limits).reshape(m.shape), np.nan_to_num(slopes).reshape(
-            m.shape
-        )
+        values, slopes = np.clip(values, *self.limits), np.nan_to_num(slopes)
+        return values.reshape(m.shape), slopes.reshape(m.shape)
 
 
 @np.errstate(all="ignore")
@@ -214,7 +213,7 @@ def own_link(x: Variable, lower: float, upper: float) -> tuple[OwnLink, Variable
         return found and (found[0], _moved(x, found[1]))
     probes = np.sort(_PROBES[np.abs(_PROBES) < _OVERFLOW])
     for copies in _bottlenecks(x):
-        values = _probed(x, copies, probes.reshape((1,) * (x.ndim - 1) + (-1,))).ravel()
+        values = _probed(x, copies, probes).ravel()
         rises = np.diff(values) * np.sign(values[-1] - values[0])
         # A clip has a corner where it turns flat. Rounding flattens a tail only bit by bit.
         is_flat, noise = rises <= 0, _SMOOTH * (1 + np.abs(values[1:]))
@@ -248,10 +247,11 @@ def _bottlenecks(p: Variable) -> Iterator[list[Variable]]:
 
 
 def _probed(p: Variable, copies: list[Variable], probes: Array) -> Array:
+    probes = np.array(probes, ndmin=p.ndim)
     return np.asarray(evaluate([p], dict.fromkeys(copies, probes))[0], float)
 
 
-def _line_under_link(x: Array, p: Array, guard: float = _GUARD) -> tuple[Link, float, float] | None:
+def _line_under_link(x: Array, p: Array, floor: float = _FLOOR) -> tuple[Link, float, float] | None:
     """Return F, a and b if p = F(a + b x)."""
     central = (p > _CENTRAL) & (p < 1 - _CENTRAL)
     if central.sum() < 3:
@@ -261,7 +261,7 @@ def _line_under_link(x: Array, p: Array, guard: float = _GUARD) -> tuple[Link, f
         low, high = link.quantile(p[ends])
         slope = (high - low) / np.ptp(x[ends])
         intercept = low - slope * x[ends[0]]
-        if not np.any(np.abs(np.exp(link.log_cdf(intercept + slope * x)) - p) > guard) and slope:
+        if not np.any(np.abs(np.exp(link.log_cdf(intercept + slope * x)) - p) > floor) and slope:
             return link, round(intercept, _DIGITS), float(f"{slope:.{_DIGITS}g}")
     return None
 
@@ -282,7 +282,7 @@ def ordered_link(p: Variable) -> tuple[Link, Variable, Variable] | None:
         if sum(is_predictor) != 1:
             continue
         predictor, cutpoints = gap.owner.inputs[:: 1 if is_predictor[0] else -1]
-        probes = (-cuts if is_predictor[0] else cuts).reshape((1,) * (p.ndim - 2) + cuts.shape)
+        probes = -cuts if is_predictor[0] else cuts
         try:
             below = _probed(p, [gap], probes).reshape(len(cuts), 4).cumsum(axis=1)[:, :3]
         except (ModelError, ValueError, IndexError):  # p is no function of this gap alone
@@ -300,7 +300,7 @@ def stopping_link(p: Variable, n_classes: int) -> tuple[Link, Variable] | None:
     sliced = (x.owner.inputs[0] for x in ancestors([p]) if isinstance(x.owner_op, Subtensor))
     for x in dict.fromkeys(x for x in sliced if x.ndim == p.ndim and random_sources([x])):
         with suppress(ModelError, ValueError, IndexError):  # p is no function of x alone
-            found = _probed(p, [x], chances.reshape((1,) * (p.ndim - 1) + (-1,)))
+            found = _probed(p, [x], chances)
             if np.allclose(found.reshape(n_classes), shares):
                 return binary_link(x)
     return None

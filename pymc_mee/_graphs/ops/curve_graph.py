@@ -75,12 +75,12 @@ class CurveGraph:
 
     def pullback(self, theta: TensorVariable, cotangent: TensorVariable) -> list[Variable]:
         """Return the partial derivatives of ``cotangent · self(theta)`` in θ and in each datum."""
-        inputs = distinct([theta, *self.data])
+        inputs = aliases([theta, *self.data])
         output = CurveGraph(self.graph, tuple(inputs[1:]))(inputs[0])
         return partial_derivatives(output, inputs, cotangent)
 
 
-def distinct(tensors: Sequence[TensorVariable]) -> list[TensorVariable]:
+def aliases(tensors: Sequence[TensorVariable]) -> list[TensorVariable]:
     """Return aliases of which none equals or depends on another, to differentiate by."""
     return [pt.tensor_copy(tensor) for tensor in tensors]
 

@@ -22,7 +22,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_mee._graphs.ops.arguments import valid_bounds
-from pymc_mee._graphs.ops.curve_graph import CurveGraph, distinct, partial_derivatives
+from pymc_mee._graphs.ops.curve_graph import CurveGraph, aliases, partial_derivatives
 from pymc_mee._graphs.ops.host import HostOp
 from pymc_mee._graphs.ops.jumps import unless_jumping
 from pymc_mee._graphs.ops.numerical import FrozenArrays, stacked_ensemble
@@ -193,7 +193,7 @@ class Covariance(Integral):
         return ensemble.covariance_times(direction)[rows[0]]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        inputs = distinct(inputs)
+        inputs = aliases(inputs)
         tilt, [psi, chi], [direction, like] = self.arguments(inputs)
         theta = tilt.phi.new_theta()
         first = psi(theta) - Mean.under(tilt, [psi], like)

@@ -8,7 +8,7 @@ from pytensor.graph.fg import FrozenFunctionGraph
 from pytensor.graph.null_type import NullType
 from pytensor.graph.traversal import ancestors
 
-from pymc_mee._graphs.ops.curve_graph import distinct, partial_derivatives
+from pymc_mee._graphs.ops.curve_graph import aliases, partial_derivatives
 from pymc_mee._graphs.ops.host import HostOp
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._utils.typing import Array
@@ -25,7 +25,7 @@ class Interpreted(HostOp):
         return [[True] for _ in node.inputs[:-1]] + [[False]]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        inputs = distinct(inputs[:-1])
+        inputs = aliases(inputs[:-1])
         [output] = self.graphs[0].bind(inputs)
         return [*partial_derivatives(output, inputs, cotangents[0]), disconnected_type()]
 

@@ -22,7 +22,7 @@ from pytensor.tensor.blockwise import vectorize_node_fallback
 from pytensor.tensor.optimize import RootOp
 
 from pymc_mee._graphs.ops.arguments import read_data, require_length
-from pymc_mee._graphs.ops.curve_graph import CurveGraph, distinct, partial_derivatives
+from pymc_mee._graphs.ops.curve_graph import CurveGraph, aliases, partial_derivatives
 from pymc_mee._graphs.ops.density import density_of, read_box
 from pymc_mee._graphs.ops.host import HostOp
 from pymc_mee._graphs.ops.interpreted import interpreted
@@ -59,7 +59,7 @@ class Multipliers(_OfSolution):
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         pulled = InverseCurvature(self.phi)(*inputs, cotangents[0])
-        lam, weights, *arguments = known = distinct([outputs[0], pulled, *inputs])
+        lam, weights, *arguments = known = aliases([outputs[0], pulled, *inputs])
         gradients = partial_derivatives(self.equations(lam, arguments), arguments[:-1], weights)
         pairs = zip(gradients, arguments[:-1], strict=True)
         return [*(interpreted(gradient, known, like) for gradient, like in pairs), -pulled]
@@ -73,7 +73,7 @@ class InverseCurvature(_OfSolution):
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         pulled = self(*inputs[:-1], cotangents[0])
-        arguments = distinct(inputs[:-1])
+        arguments = aliases(inputs[:-1])
         lam = Multipliers(self.phi)(*arguments)
         [slope] = partial_derivatives(self.equations(lam, arguments), [lam], outputs[0])
         return [*partial_derivatives(slope, arguments, pulled), pulled]

@@ -88,5 +88,5 @@ class _Confined(Pretilted):
     def times_root(self, eta: Array, matrix: Matrix) -> Matrix:
         return self.law.times_root(self.eta + eta * ~self._pinned, matrix * ~self._pinned)
 
-    def take(self, index: Array) -> Law:
+    def _take(self, index: Array) -> Law:
         return _Confined(self.law.take(index), self.eta[index], self._pinned[index])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.indexing import is_everything
 from pymc_mee._utils.typing import Array, Matrix
 
 BULK = np.array([0.005, 0.995])  # the quantiles that give an unbounded prior a width
@@ -69,9 +70,14 @@ class Law(ABC):
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         """Draw one uncentred value for each tilt in ``(..., size)``, often a broadcast view."""
 
-    @abstractmethod
     def take(self, index: Array) -> "Law":
         """Return the law of the entries `index`, in that order."""
+        index = np.asarray(index, dtype=np.intp)
+        return self if is_everything(index, self.size) else self._take(index)
+
+    @abstractmethod
+    def _take(self, index: Array) -> "Law":
+        """Do the work of `take`, for integers that change something."""
 
     def times_root(self, eta: Array, matrix: Matrix) -> Matrix:
         """Return ``matrix @ L`` for a square L with L Lᵀ the tilted covariance.

@@ -48,10 +48,7 @@ class _Blocks(Law):
     def groups(self) -> list[Array]:
         return list(self._split(np.arange(self.size)))
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
-        if is_everything(index, self.size):
-            return self
+    def _take(self, index: Array) -> Law:
         if len(np.unique(index)) < len(index):
             raise ModelError(
                 f"The entries of a {type(self).__name__} law depend on each other, so they cannot "

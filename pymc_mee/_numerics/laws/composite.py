@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from pymc_mee._numerics.laws.base import CubeMap, Law, Tilted
 from pymc_mee._numerics.laws.cube_maps import ProductMap, affine_map
 from pymc_mee._numerics.laws.family import quietly
-from pymc_mee._utils.indexing import Partition, as_slice, is_everything, select
+from pymc_mee._utils.indexing import Partition, as_slice, select
 from pymc_mee._utils.typing import Array, Matrix
 
 
@@ -73,12 +73,9 @@ class Product(Law):
     def _partition(self) -> Partition:
         return Partition([index for index, _ in self.parts])
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
+    def _take(self, index: Array) -> Law:
         if self._only is not None:
             return self._only.take(index)
-        if is_everything(index, self.size):
-            return self
         split = self._partition.split(index)
         return join_laws([(places, self.parts[part][1].take(own)) for part, places, own in split])
 
@@ -142,10 +139,7 @@ class Affine(Law):
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         return self.shift + self.slope * self.law.draw(eta * self.slope, rng)
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
-        if is_everything(index, self.size):
-            return self
+    def _take(self, index: Array) -> Law:
         return Affine(self.law.take(index), select(self.shift, index), select(self.slope, index))
 
     def times_root(self, eta: Array, matrix: Matrix) -> Matrix:
@@ -171,7 +165,7 @@ class Sum(Law):
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         return self.first.draw(eta, rng) + self.second.draw(eta, rng)
 
-    def take(self, index: Array) -> Law:
+    def _take(self, index: Array) -> Law:
         return Sum(self.first.take(index), self.second.take(index))
 
 
@@ -217,7 +211,7 @@ class Mixture(Law):
         draws = np.stack([law.draw(eta, rng) for law in self.laws], axis=-1)
         return np.take_along_axis(draws, passed.sum(axis=-1, keepdims=True), axis=-1)[..., 0]
 
-    def take(self, index: Array) -> Law:
+    def _take(self, index: Array) -> Law:
         return Mixture(self.weights[:, index], [law.take(index) for law in self.laws])
 
 
@@ -237,5 +231,5 @@ class Pretilted(Law):
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         return self.law.draw(self.eta + eta, rng)
 
-    def take(self, index: Array) -> Law:
+    def _take(self, index: Array) -> Law:
         return Pretilted(self.law.take(index), self.eta[index])

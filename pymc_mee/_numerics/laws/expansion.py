@@ -18,7 +18,7 @@ from pymc_mee._numerics.laws.continuous import Normal
 from pymc_mee._numerics.laws.family import quietly
 from pymc_mee._numerics.laws.links import Loss
 from pymc_mee._numerics.laws.outcomes import Outcome
-from pymc_mee._utils.indexing import as_slice, is_everything
+from pymc_mee._utils.indexing import as_slice
 from pymc_mee._utils.typing import Array
 
 # Floors under ℓ″, in the outcome's units. They shorten steps, and do not move the solution.
@@ -82,10 +82,7 @@ class Expansion(Normal):
             return self.sd
         return np.where((information > 0) & (self.loss.value < np.inf), information**-0.5, self.sd)
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
-        if is_everything(index, self.size):
-            return self
+    def _take(self, index: Array) -> Law:
         return Expansion(self.outcome.take(index), self.point[index])
 
 

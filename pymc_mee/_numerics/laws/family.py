@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from pymc_mee._numerics.laws.base import CubeMap, Law
 from pymc_mee._numerics.laws.cube_maps import ProductMap
-from pymc_mee._utils.indexing import compact, is_everything, select
+from pymc_mee._utils.indexing import compact, select
 from pymc_mee._utils.typing import Array
 
 # A decorator: absurd tilts give inf or NaN, which the solver reads as a step too far.
@@ -32,10 +32,7 @@ class FamilyLaw(Law):
             np.broadcast_to(values, size) for values in (center, scale, lower, upper)
         )
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
-        if is_everything(index, self.size):
-            return self
+    def _take(self, index: Array) -> Law:
         return type(self)(*(select(values, index) for values in self.parameters))
 
     def cube_map(self) -> CubeMap:

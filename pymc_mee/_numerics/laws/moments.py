@@ -4,7 +4,6 @@ import numpy as np
 
 from pymc_mee._numerics.laws.base import Law, Tilted
 from pymc_mee._numerics.laws.family import quietly
-from pymc_mee._utils.indexing import is_everything
 from pymc_mee._utils.matrices import dense
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -37,9 +36,7 @@ class MomentNoise(Law):
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         return self.law.draw(eta @ self.basis.T, rng) @ self._summed
 
-    def take(self, index: Array) -> Law:
-        if is_everything(index, self.size):
-            return self
+    def _take(self, index: Array) -> Law:
         return MomentNoise(self.law, self.basis[:, index], self.counts)
 
     def times_root(self, eta: Array, matrix: Matrix) -> Matrix:

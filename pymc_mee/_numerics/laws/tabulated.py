@@ -7,7 +7,7 @@ from scipy.special import roots_legendre
 
 from pymc_mee._numerics.laws.base import CubeMap, Law, Tilted
 from pymc_mee._numerics.laws.discrete import FiniteSupport
-from pymc_mee._utils.indexing import compact, is_everything
+from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.typing import Array
 
 _ORDER = 6  # of the Gauss rule in each cell
@@ -61,6 +61,5 @@ class Tabulated(Law):
         values = self._cube_map(np.minimum(unit, 1.0)[:, None])[0].reshape(shape)
         return np.where(np.isnan(picked), np.nan, values).reshape(eta.shape)
 
-    def take(self, index: Array) -> Law:
-        index = np.asarray(index, dtype=np.intp)
-        return self if is_everything(index, self.size) else Tabulated(self._cube_map, len(index))
+    def _take(self, index: Array) -> Law:
+        return Tabulated(self._cube_map, len(index))

@@ -81,11 +81,6 @@ def mean(eta: Any, half_width: Any, xp: Any = np) -> Any:
     return -half_width * _standard_moments(eta * half_width, xp)[1]
 
 
-def variance(eta: Any, half_width: Any, xp: Any = np) -> Any:
-    """Return the tilted variance."""
-    return half_width**2 * _standard_moments(eta * half_width, xp)[2]
-
-
 def _rate(eta: Any) -> Any:
     """Return |η|, with the gradient at zero that belongs to the branch η ≥ 0."""
     return eta * (1.0 - 2.0 * (eta < 0))
