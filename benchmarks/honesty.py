@@ -8,7 +8,7 @@ weighted means, against a lattice that shares no code with the package.
 
 import numpy as np
 
-from tests.numerics.solver.reference import coupled_trial, entangled, fit_box, reference
+from tests.numerics.reference import coupled_trial, entangled, fit_box, reference
 
 SMALL = {
     "decay": lambda t, x, xp: t[0] * xp.exp(-3 * t[1] * x),

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.numerics.solver.reference import entangled, fit_box
+from tests.numerics.reference import entangled, fit_box
 
 FAMILIES = [
     lambda t, x, xp: t[0] + t[1] * x,

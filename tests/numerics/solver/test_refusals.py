@@ -8,7 +8,7 @@ from scipy import optimize
 
 import pymc_mee as mee
 from pymc_mee._numerics.integration import integrator
-from tests.numerics.solver.reference import entangled, fit_box
+from tests.numerics.reference import entangled, fit_box
 
 X = np.arange(10.0)
 POWERS = np.array([1, 2])

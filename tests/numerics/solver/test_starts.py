@@ -7,7 +7,7 @@ from pymc_mee._numerics.integration import particles
 from pymc_mee._numerics.integration.cells import halved, is_partition
 from pymc_mee._numerics.solver import solve
 from pymc_mee._numerics.solver.state import Saved
-from tests.numerics.solver.reference import fit_box
+from tests.numerics.reference import fit_box
 
 X = np.linspace(0, 3, 12)
 MIXING = np.cos(np.outer(X, np.arange(4)))

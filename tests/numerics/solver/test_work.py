@@ -15,7 +15,7 @@ from pymc_mee._numerics.integration import term
 from pymc_mee._numerics.integration.integrator import Resources
 from pymc_mee._numerics.solver.blocks import first_copies
 from pymc_mee._utils.monitor import Monitor, count_call
-from tests.numerics.solver.reference import entangled, fit_box
+from tests.numerics.reference import entangled, fit_box
 
 X = np.linspace(0, 3, 40)
 Y = 2 * np.cos(4 * X) + np.random.default_rng(0).normal(0, 0.3, len(X))

@@ -3,7 +3,7 @@ import pytest
 
 import pymc_mee as mee
 from pymc_mee._numerics.integration import particles
-from tests.numerics.solver.reference import box_model, coupled_trial, entangled, fit_box
+from tests.numerics.reference import box_model, coupled_trial, entangled, fit_box
 
 RNG = np.random.default_rng(0)
 MIXING = RNG.normal(size=(8, 20))

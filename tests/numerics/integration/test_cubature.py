@@ -4,7 +4,7 @@ import pytest
 from scipy import optimize, stats
 
 import pymc_mee as mee
-from tests.numerics.solver.reference import even_edges, fit_box, reference
+from tests.numerics.reference import even_edges, fit_box, reference
 
 X = np.linspace(0, 1, 9)
 

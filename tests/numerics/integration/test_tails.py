@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import pymc_mee as mee
-from tests.numerics.solver.reference import grid, solve_on_grid
+from tests.numerics.reference import grid, solve_on_grid
 
 X = np.linspace(0, 3, 12)
 WIGGLE = np.sin(37 * X)
