@@ -25,6 +25,7 @@ _ALARM = 1e-3  # the p-value below which a result says that its curve does not f
 _MATERIAL = 1.25  # and the least excess of χ² for that, since many rows detect any trifle
 _MIXTURE_FITS = 0.5  # the most of the estimate's χ² that a mixture may keep and take the blame
 _HELD_BACK = 0.5  # the share of that excess which the priors must cause to take the blame
+_SINGULAR = 1e-8  # in sds: correlated noise has none along such a direction, but for rounding
 _FAINT_TILT = 0.01  # in inverse sds, for the kurtosis by differences
 
 
@@ -181,7 +182,7 @@ def standardized(problem: Problem, curve: Array) -> Array:
         present = group[noisy[group]]
         own = root[present][:, group].toarray() / noise.scale[present, None]
         axes, sizes, _ = np.linalg.svd(own, full_matrices=False)
-        axes, sizes = axes[:, sizes > 1e-8], sizes[sizes > 1e-8]
+        axes, sizes = axes[:, sizes > _SINGULAR], sizes[sizes > _SINGULAR]
         result[present] = axes @ (result[present] @ axes / sizes)
     return result
 

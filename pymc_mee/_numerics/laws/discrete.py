@@ -9,6 +9,7 @@ from pymc_mee._numerics.laws.discrete_maps import EQUAL_LOG_MASS, CountMap, Disc
 from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._utils.typing import Array
 
+_COUNTABLE = 1e18  # the Poisson generator's limit, where the spread is 1e-9 of the mean
 _DROWNED = 1e-7  # of the mean: a smaller point keeps under nine digits as an offset from it
 
 
@@ -66,7 +67,7 @@ class Poisson(FamilyLaw):
     @quietly
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:
         rate = self.tilt(eta).variance
-        countable = rate < 1e18  # the generator's limit, where the spread is 1e-9 of the mean
+        countable = rate < _COUNTABLE
         return np.where(countable, rng.poisson(np.where(countable, rate, 0.0)), rate)
 
     def _entry_map(self) -> CubeMap:

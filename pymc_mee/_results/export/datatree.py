@@ -22,6 +22,7 @@ from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array
 
 MAX_NUMBERS = 2**30  # in one DataTree: 8 GiB
+_WHOLE = 1e-6  # a value this near an integer is one, but for rounding
 
 
 def sample_tree(source: Source, draws: int, chains: int, rng: np.random.Generator) -> xr.DataTree:
@@ -135,7 +136,7 @@ def _as_dtype_of(tensor: Variable, values: Array) -> Array:
     """Return whole numbers and booleans as such, unless one is missing or lies between."""
     if tensor.dtype.startswith("float") or not np.isfinite(values).all():
         return values
-    if np.abs(values - np.rint(values)).max(initial=0) > 1e-6:
+    if np.abs(values - np.rint(values)).max(initial=0) > _WHOLE:
         return values
     return np.rint(values).astype(tensor.dtype)
 

@@ -19,6 +19,8 @@ from pymc_mee._utils.typing import Array, Matrix
 _MILD = 4.0
 _POINTS = 1024  # on which a prior's covariance is measured
 _TAIL = 8.0  # in half-ranges of the central 68%; heavy tails beyond it do not count
+_KEPT = 0.1  # the least share of the points that cutting those tails must leave
+_ROUNDING = 1e-13  # of an eigenvalue of a correlation matrix
 _SURPRISE = 2.0  # a prior is widened until the estimate lies within this many of its sds
 _OFFSETS = np.outer([-1, 1], np.geomspace(1e-6, 2, 96)).ravel()  # along a plateau, in prior sds
 
@@ -69,7 +71,7 @@ def symmetric_root(covariance: Array) -> Array:
     sd = np.sqrt(np.maximum(np.diag(covariance), 0))
     unit = np.where(sd > 0, sd, 1)
     variances, axes = np.linalg.eigh(np.nan_to_num(covariance / unit / unit[:, None]))
-    return sd[:, None] * (axes * np.sqrt(variances * (variances > 1e-13))) @ axes.T
+    return sd[:, None] * (axes * np.sqrt(variances * (variances > _ROUNDING))) @ axes.T
 
 
 def _of_tilted(law: Law, eta: Array) -> Matrix:
@@ -101,7 +103,7 @@ def _of_cube_map(cube_map: CubeMap, values: Array) -> Array:
     points = cube_map(prior_points(cube_map, _POINTS))[0]
     low, middle, high = np.quantile(points, [0.16, 0.5, 0.84], axis=0)
     typical = (np.abs(points - middle) <= _TAIL * (high - low) / 2) | (high == low)
-    points = points[typical.all(axis=1)] if typical.all(axis=1).mean() > 0.1 else points
+    points = points[typical.all(axis=1)] if typical.all(axis=1).mean() > _KEPT else points
     root = symmetric_root(np.atleast_2d(np.cov(points.T)))
     widening = _widening(values - middle, points.std(axis=0))
     root *= widening[:, None] if cube_map.dimension == cube_map.size else widening.max()
