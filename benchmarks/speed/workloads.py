@@ -151,10 +151,68 @@ def pendulum():
     observe(curve(*free), curve(0.8, 0.3, 5.1, 1), 0.05)
 
 
+def circuit():
+    """A ringing circuit, of any frequency in a decade"""
+    t = np.linspace(0, 5, 200)
+
+    def curve(level, size, damping, speed, phase):
+        return level + size * np.exp(-damping * t) * np.cos(speed * t + phase)
+
+    free = box(level=(-1, 1), size=(0, 4), damping=(0, 2), speed=(2, 20), phase=(-np.pi, np.pi))
+    observe(curve(*free), curve(0.2, 2, 0.5, 11, -1), 0.08)
+
+
+def uptake():
+    """Saturation in 6 plots, two nonlinear random effects"""
+    t, effects = np.linspace(0.5, 12, 11), np.random.default_rng(1).normal(0, 0.3, (2, 6, 1))
+
+    def curve(fast, slow, size, share, effect):
+        pools = np.exp(-np.exp(fast + effect[0]) * t), np.exp(-np.exp(slow + effect[1]) * t)
+        return size + np.log(1.1 - share * pools[0] - (1 - share) * pools[1])
+
+    effect = pm.HalfNormal("tau", 0.5, shape=(2, 1, 1)) * pm.Normal("z", shape=(2, 6, 1))
+    free = box(fast=(-0.5, 1.5), slow=(-3.5, -1), size=(0, 4), share=(0.1, 0.9))
+    observe(curve(*free, effect), curve(0.3, -2, 2, 0.5, effects), 0.03, known=False)
+
+
+def competing(y, t, p):
+    """Return the growth of the logarithms of two species that compete."""
+    first, second = np.exp(y[0]), np.exp(y[1])
+    return [p[0] * (1 - first - p[2] * second), p[1] * (1 - second - p[3] * first)]
+
+
+def competition(solve, known):
+    rates = pm.Uniform("p", [0.2, 0.2, 0, 0], [1.5, 1.5, 1.5, 1.5])
+    truth = odeint(competing, [-3, -2], np.arange(21), args=([0.8, 0.5, 0.4, 0.7],))[1:]
+    observe(solve(pm.Uniform("start", -5, -1, shape=2), rates), truth, 0.1, known)
+
+
+def species_by_scan():
+    """Two species by 80 Runge-Kutta steps, 6 parameters and σ"""
+
+    def step(y, p):
+        slopes = [pt.stack(competing(y, 0, p))]
+        for share in (0.125, 0.125, 0.25):
+            slopes.append(pt.stack(competing(y + share * slopes[-1], 0, p)))
+        return y + (slopes[0] + 2 * (slopes[1] + slopes[2]) + slopes[3]) / 24
+
+    def solve(start, p):
+        return pytensor.scan(step, None, [start], [p], n_steps=80, return_updates=False)[3::4]
+
+    competition(solve, known=False)
+
+
+def species_by_ode():
+    """The same by PyMC's ODE Op, known σ"""
+    times = np.arange(1, 21)
+    competition(pm.ode.DifferentialEquation(competing, times, n_states=2, n_theta=4), known=True)
+
+
 WORKLOADS = {
     build.__name__: build
     for build in (
         *(dose_response, epidemic, fishery, orchard, yield_curve, enzymes, cooling, stations),
-        *(titration, star, chromatogram, pendulum),
+        *(titration, star, chromatogram, pendulum, circuit, uptake),
+        *(species_by_scan, species_by_ode),
     )
 }
