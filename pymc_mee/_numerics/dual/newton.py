@@ -221,7 +221,7 @@ def repair(point: DualPoint, level: float) -> DualPoint:
     Each step takes λ off one spike, which hardly moves the rest of P*.
     """
     for _ in range(_MOST_REPAIRS):
-        step = newton_step(point)
+        step = newton_step(_wary(point))
         if not 0 < step.decrement < np.inf:
             break
         before, point = point.value, line_search(point, step.move, step.decrement, None).point
