@@ -37,6 +37,7 @@ class Scope(dict[Any, Value]):
     def __init__(self, known: Any) -> None:
         super().__init__(known)
         self.given = set(self)
+        self._plans: list[tuple[Sequence[Variable], list[Any]]] = []
 
     def __missing__(self, variable: Any) -> Value:
         if isinstance(variable, Constant):
@@ -55,7 +56,16 @@ class Scope(dict[Any, Value]):
 
     def schedule(self, outputs: Sequence[Variable]) -> list[Any]:
         """List, in order, the nodes that `outputs` still need."""
-        return list(toposort(outputs, blockers=self.keys()))
+        nodes = list(toposort(outputs, blockers=self.keys()))
+        self._plans.append((outputs, nodes))
+        return nodes
+
+    def is_wanted(self, variable: Variable) -> bool:
+        """Whether a variable is an output, or is read by a node, of all that has been scheduled."""
+        return any(
+            variable in outputs or any(variable in node.inputs for node in nodes)
+            for outputs, nodes in self._plans
+        )
 
     def run(self, nodes: Sequence[Any]) -> None:
         for node in nodes:

@@ -7,7 +7,7 @@ import pytest
 from scipy.integrate import solve_ivp
 
 import pymc_mee as mee
-from pymc_mee._graphs.tracing import trace
+from pymc_mee._graphs.tracing import evaluate, trace
 from pymc_mee._graphs.tracing.stepping import integrate
 
 
@@ -89,3 +89,15 @@ def test_a_fit_matches_that_of_the_closed_form():
             pm.Normal("y", curve(pm.Uniform("p", [0.5, 1], [2, 5])), 0.05, observed=y)
             means.append(mee.fit(progressbar=False).mean["p"].values)
     np.testing.assert_allclose(*means, atol=1e-5)
+
+
+def test_known_values_do_not_call_the_op(monkeypatch):
+    times = np.array([0.5, 1.0, 2.0])
+    op = equation(lambda y, t, p: -p[0] * y[0], times, n_states=1, n_theta=1)
+    rate = pt.dscalar()
+    states, slopes = op([2.0], [rate], return_sens=True)
+    [found] = evaluate([slopes], {rate: 0.7})
+    np.testing.assert_allclose(found[:, 0, 0], np.exp(-0.7 * times), rtol=1e-5)
+    monkeypatch.delattr(type(op), "perform")
+    [found] = evaluate([states], {rate: 0.7})
+    np.testing.assert_allclose(found[:, 0], 2 * np.exp(-0.7 * times), rtol=1e-8)

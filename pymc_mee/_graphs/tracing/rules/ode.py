@@ -74,7 +74,9 @@ def _lower_ode(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequenc
     gaps = np.diff(times, prepend=op.t0)
     one_way = gaps.any() and (np.all(gaps >= 0) or np.all(gaps <= 0))
     as_declared = [value.shape for value in values] == [(op.n_states,), (op.n_theta,)]
-    if find_tape(values) is None or not (one_way and as_declared):
+    # Even at known values, since the Op's first call compiles for many seconds.
+    known = find_tape(values) is None
+    if (known and scope.is_wanted(node.outputs[1])) or not (one_way and as_declared):
         return lower_opaque(op, node, values, scope)
     try:
         tape, slopes = _right_hand_side(op)
@@ -90,5 +92,9 @@ def _lower_ode(op: Any, node: Any, values: list[Value], scope: Scope) -> Sequenc
     program = Program(tape, outputs, inputs[: op.n_states + reads_time], inputs[op.n_states + 1 :])
     elapsed, backward = np.abs(times - op.t0), times[-1] < op.t0
     solver = _Solver(program, varying, constants_of(slopes), op.t0, elapsed, backward, reads_time)
-    [states] = call_batched(solver, [concatenate(values)], [(len(times), op.n_states)])
+    states: Value
+    if known:
+        [[states]] = solver(np.concatenate(values, dtype=float)[None])
+    else:
+        [states] = call_batched(solver, [concatenate(values)], [(len(times), op.n_states)])
     return [states, Failure(UntraceableError())]  # the sensitivities need the Op's own solver
