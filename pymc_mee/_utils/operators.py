@@ -15,6 +15,7 @@ from pymc_mee._utils.typing import Array, Matrix
 MANY_UNKNOWNS = 2000  # up to here a matrix and its factors take a moment, and are exact
 FACTORABLE = 6000  # the order of a Gram matrix whose dense factors take seconds
 MOST_WRITTEN = 2**25  # entries of an operator that is written out: 256 MiB
+_WIDE = 4  # columns for each row, as in a few projections of an image
 _PROBES = 8  # give a sum of squares to within a half
 
 
@@ -39,7 +40,9 @@ class Operator:
         if max(matrix.nnz, *matrix.shape) < 2**31:
             indices = sparse.safely_cast_index_arrays(matrix)
             matrix = sparse.csr_array((matrix.data, *indices), matrix.shape)
-        return Operator(matrix.shape, matrix.dot, matrix.T.dot, matrix)
+        # Both products then run along the longer vector in order, and the shorter stays in cache.
+        laid = matrix.tocsc() if matrix.shape[1] > _WIDE * matrix.shape[0] else matrix
+        return Operator(matrix.shape, laid.dot, laid.T.dot, matrix)
 
     @property
     def T(self) -> "Operator":
