@@ -28,6 +28,7 @@ from pymc_mee._numerics.solver.weight import (
 )
 from pymc_mee._utils.arguments import AUTO, CROSS_VALIDATION
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array
 
 _POINTS = 256  # on which the prior's spread of a nonlinear term is measured
@@ -88,6 +89,10 @@ def _ladder(problem: Problem, solver: Solver, sd: Array | None = None) -> tuple[
         return rung_of(solver(weighted, start=near and near.solution), weight, sd)
 
     variance, noisy = _prior_variance(problem.curve), problem.noisy
+    is_bounded = np.isfinite(problem.noise.upper - problem.noise.lower)[noisy]
+    if isinstance(problem.curve.linear.design, Operator) and is_bounded.any():
+        # Below a signal of 1 for each row, the bounds alone hold the fit, and iteration stalls.
+        variance /= is_bounded.sum()
     return solve_at, first_rung(solve_at, variance[noisy], problem.noise.scale[noisy])
 
 

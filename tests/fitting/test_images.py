@@ -160,6 +160,11 @@ class TestAgainstDense:
         exact = reference("Normal", "auto")
         assert result.entropy_weight == pytest.approx(exact.entropy_weight, rel=0.02)
 
+    def test_chosen_weight_under_bounded_noise(self):
+        results = solved("separable", "interval", entropy_weight="auto"), reference("interval")
+        chosen, default = (abs(x.estimate["x"] - phantom()).mean() for x in results)
+        assert chosen < default
+
     def test_map_of_errors_says_how_rough_it_is(self):
         stderr = solved("separable").stderr["x"]
         ratio = stderr / reference().stderr["x"]
