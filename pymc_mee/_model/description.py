@@ -29,6 +29,7 @@ from pymc_mee._numerics.laws.outcomes import DarkCounts, LinklessCounts
 from pymc_mee._numerics.problem import Curve, Problem
 from pymc_mee._utils.axes import Axes, Shape
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.operators import Operator, require_factors
 from pymc_mee._utils.typing import Array
 
 # The value of each scale variable, and of each automatic half-width under its Balance's name.
@@ -334,6 +335,9 @@ class Description:
         curve = self.curve(scales) if curve is None else curve
         weights = noise_weight * self.weights
         noise = _with_dark_counts(self.noise(scales), curve)
+        design = curve.linear.design
+        if isinstance(design, Operator) and design.stored is None and noise.groups:
+            require_factors(design, "Correlated noise")
         return Problem(curve, self.targets, noise, weights, self.rows.label)
 
     def _fixed_only(

@@ -25,6 +25,7 @@ _TEXT_VISUALS = ("title", "xlabel", "ylabel", "legend")
 _WIDE, _NARROW, _LEGEND_WIDTH = (6.5, 2.9), (3.2, 2.6), 1.6  # in inches
 _DPI = 100
 _MOST_CONTOURED, _LEVELS = 128, 16  # pixels along a side, and colours, of an image in contours
+_COLOUR_BAR = 1.03, 0, 0.04, 1  # its corner and size, in those of its image
 _FLATTEST = 2  # the most that one side of an image exceeds the other; up to it, pixels are square
 _CROWDED = 70  # characters along an axis, past which its labels are turned
 # Matplotlib would draw a thick stroke past the ends of its interval.
@@ -224,7 +225,7 @@ class _Painter:
         extent = *across, *down[::-1]
         aspect = np.ptp(across) / np.ptp(down) * np.clip(len(y) / len(x), 1 / _FLATTEST, _FLATTEST)
         image = target.imshow(values, **{"extent": extent, "aspect": aspect} | style)
-        target.figure.colorbar(image, ax=target)
+        target.figure.colorbar(image, cax=target.inset_axes(_COLOUR_BAR))
         return image
 
     def label(
