@@ -17,7 +17,6 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogAddExp, Softmax
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
-from scipy.ndimage import maximum_filter1d
 
 from pymc_mee._graphs.tracing import evaluate
 from pymc_mee._graphs.traversal import is_elementwise, random_sources, signed_terms
@@ -35,7 +34,9 @@ _DIGITS = 12  # to which the slope and intercept under a link are known
 _SIZES = np.geomspace(1e-4, 1e4, 200)
 _PROBES = np.concatenate([-_SIZES, _SIZES])
 _OVERFLOW = 300.0  # an argument up to which a link may be written with exponentials
-_SMOOTH = 1e-9  # the most that a link may rise between two probes, next to two where it is flat
+_FINE_PROBES = np.sinh(np.linspace(-10, 10, 4001))  # between which a link's bend changes little
+_CORNER = 4.0  # a bend, over those on either side, that marks a kink or a jump
+_ROUNDING = 1e-10  # in a link's values, relative to 1 or to themselves
 _TINY = 1e-150
 _POWERS = {ps.Reciprocal: -1.0, ps.Sqr: 2.0, ps.Sqrt: 0.5}
 
@@ -211,14 +212,10 @@ def own_link(x: Variable, lower: float, upper: float) -> tuple[OwnLink, Variable
     if isinstance(x.owner_op, _MOVES):
         found = own_link(x.owner.inputs[0], lower, upper)
         return found and (found[0], _moved(x, found[1]))
-    probes = np.sort(_PROBES[np.abs(_PROBES) < _OVERFLOW])
     for copies in _bottlenecks(x):
-        values = _probed(x, copies, probes).ravel()
-        rises = np.diff(values) * np.sign(values[-1] - values[0])
-        # A clip has a corner where it turns flat. Rounding flattens a tail only bit by bit.
-        is_flat, noise = rises <= 0, _SMOOTH * (1 + np.abs(values[1:]))
-        is_rough = (rises < -noise) | (rises > noise) & maximum_filter1d(is_flat, 3)
-        if np.all((values >= lower) & (values <= upper)) and not (is_rough.any() or is_flat.all()):
+        values = _probed(x, copies, _FINE_PROBES).ravel()
+        values = values[np.isfinite(values) | (np.abs(_FINE_PROBES) < _OVERFLOW)]
+        if np.all((values >= lower) & (values <= upper)) and _is_smoothly_monotone(values):
             slopes = pt.grad(
                 None, copies, known_grads={x: pt.ones_like(x)}, null_gradients="return"
             )
@@ -226,6 +223,13 @@ def own_link(x: Variable, lower: float, upper: float) -> tuple[OwnLink, Variable
                 limits = np.nextafter(lower, upper) + _TINY, np.nextafter(upper, lower)
                 return OwnLink(x, pt.add(0.0, *slopes), copies, limits), copies[0]
     return None
+
+
+def _is_smoothly_monotone(values: Array) -> bool:
+    rises, rounding = np.diff(values), _ROUNDING * (1 + np.abs(values[1:]))
+    bends = np.abs(np.diff(rises))
+    corners = bends[2:-2] > _CORNER * np.maximum(bends[:-4], bends[4:]) + rounding[3:-2]
+    return bool(np.any(rises > rounding) != np.any(rises < -rounding)) and not corners.any()
 
 
 def _bottlenecks(p: Variable) -> Iterator[list[Variable]]:

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
 import pymc_mee as mee
+from pymc_mee._graphs.inverse_links import own_link
 
 R = 300
 X = np.column_stack([np.ones(R), np.random.default_rng(0).normal(size=(R, 4))])
@@ -87,3 +88,18 @@ def test_stopping_ratios_are_a_logit_on_the_stages_that_were_reached():
     assert_allclose(table["estimate"], expected.params, atol=1e-5)
     assert_allclose(table["stderr"], expected.bse, rtol=1e-3)
     assert_allclose(fit.fitted["y"][:, 0], expected.predict()[stage == 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda m: pt.switch(m < 0, pt.exp(m), 1 + 1.2 * m),
+        lambda m: pt.softplus(m) + 0.1 * (m > 1),
+        lambda m: pt.maximum(m, 0) + 0.5,
+        lambda m: pt.minimum(pt.softplus(m), 400),
+        lambda m: m**2 + 1,
+    ],
+    ids=["kink", "jump", "floor", "far ceiling", "turn"],
+)
+def test_what_is_not_smooth_and_monotone_is_no_link(mean):
+    assert own_link(mean(pm.Normal.dist(size=3)), 0, np.inf) is None
