@@ -71,7 +71,7 @@ def with_data(
     found = changed.trace([x.curve for x in changed.observations.values()], scales).shapes
     observations = {}
     for (name, observation), shape in zip(changed.observations.items(), found, strict=True):
-        old, static = observation.shape, observation.curve.type.shape
+        old, static = observation.unit_shape + observation.part_shape, observation.curve.type.shape
         padding = (1,) * (len(old) - len(shape))
         dims = (*changed.axes.dims.get(name, ()), *(None,) * len(old))[: len(old)]
         axes = zip(padding + shape, padding + static, old, dims, strict=True)

@@ -166,3 +166,21 @@ def test_kernels_and_totals_are_not_taken_for_moments():
     totals = np.eye(4)[np.random.default_rng(0).integers(4, size=R)].T
     for matrix in (kernel, totals):
         assert not notes_on(pt.constant(matrix).dot, matrix @ Y).str.contains("instruments").any()
+
+
+def test_a_profile_behind_masks_or_waves_is_not_taken_for_moments():
+    grid = np.linspace(0, 1, R)
+    masks = np.random.default_rng(0).integers(2, size=(8, R))
+    for matrix in (masks, np.cos(120 * np.outer(np.arange(8), grid))):
+        with pm.Model():
+            seen = matrix @ (pm.Normal("level") + pm.Normal("slope") * grid)
+            mee.Balance("y", seen, noise=pm.Normal.dist(), observed=matrix @ (1 + grid))
+            assert not mee.fit().summary()["note"].str.contains("instruments").any()
+
+
+@pytest.mark.parametrize("shape", [(R,), (R // 4, 4)])
+def test_predictions_have_the_shape_of_the_observations_and_not_of_the_moments(shape):
+    with pm.Model():
+        data = {"observed": Y.reshape(shape), "instruments": Z.reshape(*shape, -1)}
+        mee.Balance("y", pm.Normal("level", 0, 10), noise=pm.Normal.dist(), **data)
+        assert mee.fit().predict(draws=5).predictions["y"].shape == (4, 5, *shape)

@@ -17,6 +17,7 @@ from pymc_mee._utils.typing import Array, Matrix
 _UNIDENTIFIED = 1e-9  # the relative singular value of a direction that no moment responds to
 # Moments are few, and each sums many records: so many times its own number, and this share of all.
 _MOST_MOMENTS, _RECORDS, _FULL = 200, 5, 0.1
+_JAGGED = 0.3  # second differences over first: about 1 even in sorted data, and little on a grid
 
 
 def moment_clusters(estimation: Estimation, clusters: Array | None) -> dict[str, Array | None]:
@@ -75,7 +76,8 @@ class MomentErrors(NamedTuple):
 def looks_like_moments(estimation: Estimation, name: str) -> bool:
     """Whether a variable's rows are written as Zᵀφ, for a Z that holds data on many records.
 
-    A kernel's weights are smooth or few, and those of totals share no record. Data are neither.
+    A kernel's weights are smooth or few, and those of totals share no record. Data are neither,
+    and a curve on them is jagged, unlike a profile that is seen through masks or waves.
     """
     description, observation = estimation.description, estimation.description.observations[name]
     count = observation.values.size
@@ -98,7 +100,8 @@ def looks_like_moments(estimation: Estimation, name: str) -> bool:
         is_rough = np.diff(1.0 * weights, axis=0).var(axis=0) > weights.var(axis=0)
         is_full = np.count_nonzero(weights, axis=0) > _FULL * len(weights)
         if (is_rough & is_full).any() and np.count_nonzero(weights, axis=1).mean() > 1:
-            [shape] = description.evaluate([curve.shape], estimation.scales)
-            if math.prod(shape) == len(weights):
+            [values] = description.trace([curve], estimation.scales)(estimation.solution.mean[None])
+            first, second = (np.linalg.norm(np.diff(values, order)) for order in (1, 2))
+            if len(values) == len(weights) and second > _JAGGED * first:
                 return True
     return False
