@@ -499,7 +499,8 @@ class Fit:
         ----------
         inputs : str or list of str, optional
             Names of observed variables, which is the default, and of `pm.Data` variables. These
-            may enter the mean, the noise, the observations and the priors.
+            may enter the mean, the noise, the observations and the priors. With counts, classes,
+            amounts or censored readings, name data that enter only their predictors or the priors.
 
         Returns
         -------
@@ -516,9 +517,6 @@ class Fit:
         >>> round(float(result.sensitivity().mean["y"]["level"].sum()), 2)
         1.0
         """
-        self._estimation.description.require_additive(
-            "Fit.sensitivity", "Fit again on changed data to see what they do."
-        )
         return sensitivity(self._estimation, inputs)
 
     def normalized_entropy(self, by: str = "part") -> xr.Dataset:

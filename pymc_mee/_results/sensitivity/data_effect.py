@@ -124,16 +124,22 @@ class DataEffect:
         return outputs
 
     def _offsets(self, moved: Description) -> Array:
-        """Return what each balance adds to E[φ], as two rows: E[ξ] and −y."""
-        noise, offsets = moved.noise(self._scales), np.zeros((2, len(self._present)))
+        """Return what each balance adds to E[φ], as two rows: E[ξ] and −y.
+
+        What a likelihood adds is set by λ and by data that do not move, so it is left out.
+        """
+        noise, offsets = moved.noise(self._scales, additive=True), np.zeros((2, len(self._present)))
         values = moved.evaluate([x.source for x in moved.observations.values()], self._scales)
+        observed = dict(zip(moved.observations, values, strict=True))
         offsets[0, : self._n_rows] = noise.center + noise.tilt(self._solution.noise_tilt).mean
-        offsets[1, : self._n_rows] = -np.concatenate([np.ravel(x) for x in values])
+        offsets[1, : self._n_rows] = -moved.rows.join(
+            observed | dict.fromkeys(moved.likelihoods, 0)
+        )
         return np.where(self._present, offsets, 0)
 
     def _probed(self, moved: Description) -> Array:
         # Under no tilt, a change in a symmetric noise law does not show in its mean.
-        spread = np.pad(moved.noise(self._scales).scale, (0, self._slopes.shape[0]))
+        spread = np.pad(moved.noise(self._scales, additive=True).scale, (0, self._slopes.shape[0]))
         curves = self._outputs(self._functions(moved), self._probes)
         return np.vstack([curves, self._offsets(moved), spread * self._present])
 

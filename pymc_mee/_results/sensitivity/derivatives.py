@@ -12,7 +12,10 @@ from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 from pymc_mee._fitting.record import Estimation
+from pymc_mee._graphs.traversal import sources
 from pymc_mee._model.layout import Layout
+from pymc_mee._numerics.laws.expansion import expansions
+from pymc_mee._numerics.laws.outcomes import Linked
 from pymc_mee._results.response import mean_response
 from pymc_mee._results.sensitivity.data_effect import DataEffect
 from pymc_mee._results.sensitivity.norms import BalanceJacobian, spectral_norm
@@ -25,6 +28,7 @@ from pymc_mee._utils.user_data import as_floats
 
 MAX_NUMBERS = 2**28  # in one derivative: 2 GiB
 _PREFIX = "wrt_"
+_REFIT = "Fit again on changed data to see what they do."
 
 
 class _Input(NamedTuple):
@@ -176,6 +180,7 @@ class Sensitivity:
 def sensitivity(estimation: Estimation, inputs: str | Sequence[str] | None) -> Sensitivity:
     """Check the names of the inputs, and differentiate in them."""
     description = estimation.description
+    description.require_observations("Fit.sensitivity", _REFIT)
     require_factors(estimation.solution.problem.curve.linear.design, "Fit.sensitivity")
     known = [*description.observations, *description.data]
     names = [inputs] if isinstance(inputs, str) else inputs
@@ -191,7 +196,32 @@ def sensitivity(estimation: Estimation, inputs: str | Sequence[str] | None) -> S
                 f"The observations of the AR '{name}' are also its lags. Hold them in a pm.Data, "
                 "and pass the name of that."
             )
+    if description.likelihoods:
+        _require_predictors(estimation, names)
     return Sensitivity(estimation, names)
+
+
+def _require_predictors(estimation: Estimation, names: Sequence[str]) -> None:
+    """Refuse inputs that move a likelihood's own term, and terms whose curvature is not exact."""
+    description = estimation.description
+    if any(isinstance(x.outcome, Linked) for _, x in expansions(estimation.solution.problem.noise)):
+        raise ModelError(
+            f"Fit.sensitivity takes a log, logit, probit or cloglog link, or none. {_REFIT}"
+        )
+    observations = description.observations
+    fixed = [observations[name].source for name in description.likelihoods]
+    fixed += [x.tensor for own in description.likelihoods.values() for x in own.parameters]
+    free = sources(x for own in observations.values() for x in (own.rv, own.source)) - sources(
+        fixed
+    )
+    allowed = [name for name, tensor in description.data.items() if tensor in free]
+    allowed += [name for name in observations if name not in description.likelihoods]
+    if refused := [name for name in names if name not in allowed]:
+        raise ModelError(
+            f"There is no derivative in '{refused[0]}': of a likelihood that is no mean plus "
+            "noise, only the predictors and priors may move. Hold those in a pm.Data, and pass "
+            f"its name. This model offers {', '.join(map(repr, allowed)) or 'none'}."
+        )
 
 
 def _check_size(subject: str, n_outputs: int, n_inputs: int) -> None:
