@@ -170,6 +170,9 @@ class _Sketched(_Solved):
             noise, shift = (self._signs(size) for size in self._curvature.matrix.shape)
             solution = self._curvature.solve(self._noise * noise, shift)[0]
             self._pulls = np.vstack([design.T @ solution for design in self._designs])
+        # Drawn apart from `add`'s, or one factor's new cells would change the norms of all later
+        # ones, and among thousands a few would fall short by chance in every round.
+        self._directions = self._signs(len(self._pulls))
         self._causes = np.zeros((len(self._pulls), 2 * _SKETCH))
         self._effects = np.zeros((len(self._scale), 2 * _SKETCH))
         self._margins = np.zeros(len(self._scale))
@@ -178,8 +181,8 @@ class _Sketched(_Solved):
         return np.copysign(_SKETCH**-0.5, self._rng.random((count, _SKETCH)) - 0.5)
 
     def whitener(self, index: int, spread: float) -> Array:
-        pulls = self._pulls[self._runs[index]]
-        return (pulls + self._signs(len(pulls)) / spread).T
+        run = self._runs[index]
+        return (self._pulls[run] + self._directions[run] / spread).T
 
     def add(self, index: int, errors: ErrorTerms, margin: Array) -> None:
         # The first half of the columns measures the signed sums, and the second the scatter.
