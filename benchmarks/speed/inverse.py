@@ -7,7 +7,7 @@ import numpy as np
 import pymc as pm
 import pytensor.sparse
 from pytensor.tensor.signal import convolve2d
-from scipy import fft, optimize, sparse
+from scipy import fft, optimize, sparse, special
 
 from benchmarks.speed.measure import best, duration, now, once, times
 from benchmarks.speed.models import fit
@@ -16,6 +16,7 @@ AGREEMENT = 1e-5  # of a peer's answer with ours, relative and in the mean squar
 DEFAULT = 0.5  # the default model
 PATIENCE = 5  # times our time, after which a peer is stopped
 ANGLES = 12
+BELL = special.softmax(-0.5 * (np.arange(-4, 5) / 1.5) ** 2)
 
 
 def phantom(size):
@@ -33,8 +34,7 @@ def spectrum(size):
 
 
 def blur(size):
-    bell = np.exp(-0.5 * (np.arange(-4, 5) / 1.5) ** 2)
-    kernel = np.outer(bell, bell) / bell.sum() ** 2
+    kernel = np.outer(BELL, BELL)
     period = [fft.next_fast_len(size + 8, real=True)] * 2
     gain = fft.rfft2(kernel, period)
 
@@ -45,6 +45,16 @@ def blur(size):
     return phantom(size), 0.02, lambda x: convolve2d(x, kernel, "same").ravel(), product, product
 
 
+def by_matrix(size, sd, matrix):
+    graph = partial(pytensor.sparse.dot, matrix)
+    return phantom(size), sd, lambda x: graph(x.ravel()), matrix.dot, matrix.T.dot
+
+
+def sparse_blur(size):
+    along = sparse.diags(BELL, range(-4, 5), (size, size))
+    return by_matrix(size, 0.02, sparse.kron(along, along, "csr"))
+
+
 def tomography(size):
     u, v = (x.ravel() for x in np.indices((size, size)) - (size - 1) / 2)
     views, pixels = [], np.tile(np.arange(size**2), 2)
@@ -53,9 +63,7 @@ def tomography(size):
         places = np.r_[ray, ray + 1].astype(int), pixels
         views.append(sparse.csr_matrix((np.r_[1 - share, share], places)))
     rays = sparse.vstack(views, "csr")
-    rays = rays[rays.getnnz(axis=1) > 0]
-    graph = partial(pytensor.sparse.dot, rays)
-    return phantom(size), size / 250, lambda x: graph(x.ravel()), rays.dot, rays.T.dot
+    return by_matrix(size, size / 250, rays[rays.getnnz(axis=1) > 0])
 
 
 def primal(product, adjoint, y, sd, size, watch):
@@ -105,6 +113,7 @@ def beside_lbfgs():
         ("Spectrum, 121 × 401", spectrum, 401),
         ("Blur, 256²", blur, 256),
         ("Blur, 512²", blur, 512),
+        ("Blur by a sparse matrix, 256²", sparse_blur, 256),
         (f"Tomography, 256², {ANGLES} angles", tomography, 256),
         (f"Tomography, 512², {ANGLES} angles", tomography, 512),
     ]:

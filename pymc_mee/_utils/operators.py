@@ -15,6 +15,9 @@ from pymc_mee._utils.typing import Array, Matrix
 MANY_UNKNOWNS = 2000  # up to here a matrix and its factors take a moment, and are exact
 FACTORABLE = 6000  # the order of a Gram matrix whose dense factors take seconds
 MOST_WRITTEN = 2**25  # entries of an operator that is written out: 256 MiB
+_BAND_WORK = 2**29  # columns times the squared width, of a band that is factored in a second
+_THIN_ORDER, _THIN_ENTRIES = 2**15, 2**20  # of a sparse matrix whose factors take up to minutes
+_ROUNDING = 1e-14  # what an FFT leaves in place of 0, relative to the largest entry
 _WIDE = 4  # columns for each row, as in a few projections of an image
 _PROBES = 8  # give a sum of squares to within a half
 
@@ -116,6 +119,23 @@ class Operator:
             return np.eye(self.shape[0]) @ self
         return np.ascontiguousarray(self @ np.eye(self.shape[1]))
 
+    @cached_property
+    def thin(self) -> Matrix:
+        """The matrix as a sparse array, or None if its factors would be out of reach."""
+        if self.stored is not None:
+            is_thin = min(self.shape) <= _THIN_ORDER and self.stored.nnz <= _THIN_ENTRIES
+            return self.stored if is_thin else None
+        (height, width), rows, entries = self.shape, [], 0
+        if height > _THIN_ORDER:
+            return None
+        for index in range(height):
+            row = self.adjoint(np.eye(1, height, index)[0])
+            at = np.flatnonzero(abs(row) > _ROUNDING * abs(row).max())
+            rows.append(sparse.csr_array((row[at], at, [0, len(at)]), (1, width)))
+            if (entries := entries + len(at)) > _THIN_ENTRIES:
+                return None
+        return sparse.vstack(rows, "csr")
+
 
 def written_out(matrix: Matrix) -> Matrix:
     """Return an array or a sparse array, or refuse an operator that is too large."""
@@ -126,6 +146,11 @@ def is_imaging(matrix: Matrix) -> bool:
     """Whether a matrix is sparse, has many unknowns, and has too few rows to be a regression."""
     rows, columns = matrix.shape
     return sparse.issparse(matrix) and columns > MANY_UNKNOWNS and rows <= 4 * columns
+
+
+def is_narrow(columns: int, width: float) -> bool:
+    """Whether a band is better factored, which is exact and takes any noise in its stride."""
+    return bool(columns * width**2 <= _BAND_WORK)
 
 
 def require_factors(design: Matrix, subject: str) -> None:

@@ -13,6 +13,7 @@ from pytensor.graph import Op
 from pytensor.tensor.fft import irfft, rfft
 from pytensor.tensor.signal import convolve1d, convolve2d
 from scipy import optimize, signal, sparse
+from scipy.sparse.linalg import spsolve
 
 import pymc_mee as mee
 from pymc_mee._numerics.dual.curvature import Curvature
@@ -192,6 +193,34 @@ class TestAgainstDense:
         with pytest.raises(mee.ModelError, match="not the adjoint"):
             solved("wrong")
 
+    def test_an_op_may_keep_one_buffer(self, monkeypatch):
+        perform, buffer = Product.perform, np.empty(SHAPE)
+
+        def buffered(self, node, inputs, outputs):
+            perform(self, node, inputs, outputs)
+            buffer[:], outputs[0][0] = outputs[0][0], buffer
+
+        monkeypatch.setattr(Product, "perform", buffered)
+        np.testing.assert_allclose(
+            solved("own Op").estimate["x"], reference().estimate["x"], atol=1e-5
+        )
+
+    def test_a_saturation_that_the_gradient_hides_is_not_linear(self, monkeypatch):
+        class Detector(Product):
+            def perform(self, node, inputs, outputs):
+                super().perform(node, [np.minimum(inputs[0], 4095)], outputs)
+
+        monkeypatch.setitem(SPELLINGS, "detector", Detector(MATRIX, MATRIX.T))
+        with pytest.raises(mee.ModelError, match="one joint integral"):
+            solved("detector")
+
+    @pytest.mark.parametrize("spelling", ["sparse", "convolve2d"])
+    def test_sparse_factors_serve_where_iteration_fails(self, spelling, monkeypatch):
+        monkeypatch.setattr("pymc_mee._numerics.dual.curvature._MOST_ITERATIONS", 3)
+        np.testing.assert_allclose(
+            solved(spelling).estimate["x"], reference().estimate["x"], atol=1e-5
+        )
+
     def test_nonlinear_curve_keeps_its_structure(self):
         def fit(spelling):
             with pm.Model():
@@ -260,6 +289,32 @@ def test_what_needs_a_matrix_is_refused():
         result.sensitivity()
     with pytest.raises(mee.ModelError, match="past the limit of 100"):
         result.cov()
+
+
+@pytest.mark.parametrize("size", [7000, 70_000])
+@pytest.mark.parametrize("spelling", ["convolve1d", "sparse"])
+def test_a_short_filter_of_a_series_is_factored(size, spelling):
+    kernel = np.hanning(23)[1:-1] if size < 10_000 else np.hanning(7)[1:-1]
+    band = sparse.diags(kernel, range(len(kernel)), (size - len(kernel) + 1, size), "csr")
+    y = band @ np.random.default_rng(0).normal(size=size)
+    with pm.Model():
+        x = pm.Normal("x", 0, 10, shape=size)
+        mu = (
+            pytensor.sparse.dot(band, x) if spelling == "sparse" else convolve1d(x, kernel, "valid")
+        )
+        pm.Normal("y", mu + pm.Normal("level", 0, 1e-9), 0.01, observed=y)
+        result = mee.fit()
+    ridge = band.T @ spsolve(band @ band.T + 1e-6 * sparse.eye(len(y)), y)
+    np.testing.assert_allclose(result.estimate["x"], ridge, atol=1e-7)
+
+
+def test_crossed_effects_with_regressors_are_no_image():
+    rng = np.random.default_rng(0)
+    worker, firm, regressors = *rng.integers([2100, 1100], size=(5000, 2)).T, rng.random((5000, 3))
+    with pm.Model():
+        mu = pm.Normal("worker", shape=2100)[worker] + pm.Normal("firm", shape=1100)[firm]
+        pm.Normal("y", mu + regressors @ pm.Normal("b", shape=3), observed=rng.normal(size=5000))
+        assert sparse.issparse(mee.fit()._estimation.solution.problem.curve.linear.design)
 
 
 def test_small_linear_op_needs_no_nodes():

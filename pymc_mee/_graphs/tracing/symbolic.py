@@ -234,8 +234,11 @@ def _to_csr(matrix: Matrix) -> Matrix:
     return matrix
 
 
+@dataclass(frozen=True)
 class ByColumns(Operator):
     """A matrix applied to each column of another, which alone leaves them independent."""
+
+    entries: int = 0  # if it were written out
 
     @staticmethod
     def repeating(matrix: Matrix, width: int) -> "ByColumns":
@@ -243,6 +246,7 @@ class ByColumns(Operator):
             (matrix.shape[0] * width, matrix.shape[1] * width),
             lambda x: (matrix @ x.reshape(-1, width)).ravel(),
             lambda y: (matrix.T @ y.reshape(-1, width)).ravel(),
+            entries=matrix.size * width,
         )
 
 

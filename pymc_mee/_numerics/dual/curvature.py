@@ -242,10 +242,19 @@ class OperatorCurvature(Curvature):
         return 1 / np.sqrt(variance)
 
     @cached_property
+    def _thin(self) -> Matrix:
+        """The sparse matrix, unless it has taken entries in very small units for rounding."""
+        if (thin := self.matrix.thin) is None:
+            return None
+        exact = self.matrix @ (x := self.scale * np.random.default_rng(0).random(len(self.scale)))
+        return thin if abs(thin @ x - exact).max() <= _EDGE * abs(exact).max() else None
+
+    @cached_property
     def _factored(self) -> Curvature:
         if self.precise is not None:
             return self.precise._factored
-        return Curvature.of(self.matrix.written, self.scale, self.diagonal, self.hard, self.unit)
+        matrix = self.matrix.written if self._thin is None else self._thin
+        return Curvature.of(matrix, self.scale, self.diagonal, self.hard, self.unit)
 
     def _iterate(self, rhs: Array, allowed: float) -> Iteration:
         weight, variance, matrix = self._row_weight, self.scale**2, self.matrix
@@ -260,7 +269,7 @@ class OperatorCurvature(Curvature):
 
         most = _BEFORE_FACTORS if matrix.is_factorable else _MOST_ITERATIONS
         run = conjugate_gradients(times, rhs, allowed, most)
-        if not (run.converged or matrix.is_factorable):
+        if not (run.converged or matrix.is_factorable) and self._thin is None:
             raise ConvergenceError(
                 f"Conjugate gradients did not converge in {most:,} iterations: the noise is too "
                 "small against the priors' spread for a model of this size. Check the noise, or "

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_mee._numerics.dual.curvature import STEP
 from pymc_mee._numerics.dual.dual import Dual, DualPoint, Move
 from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
@@ -25,7 +26,8 @@ from pymc_mee._utils.operators import Operator
 
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
-_BALANCED_IF_ITERATIVE = 1e-6  # each further digit costs as much as the first did
+_BALANCED_IF_ITERATIVE = 1e-5  # each further digit costs as much as the first did
+_AIM = 0.5  # the share of the allowed imbalance that a last iterative step tries to leave
 _BALANCED_IF_STALLED = 1e-7
 _BALANCED_AT_FLOOR = 1e-3  # where a wide spread of φ magnifies the rounding in the exponent
 _ROUNDINGS = 30  # the multiple of its foreseen rounding that a stalled balance may keep
@@ -119,6 +121,17 @@ def _balanced(point: DualPoint) -> float:
     return float(_BALANCED * np.clip(len(point.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING))
 
 
+def _forcing(point: DualPoint, balanced: float) -> float:
+    """Return the residual for an iterative step (Dembo, Eisenstat and Steihaug).
+
+    It falls with the imbalance, as each restart loses ground, but asks for no needless digit.
+    """
+    if point.dual.balances.has_likelihoods or not _is_iterative(point):
+        return STEP
+    imbalance = max(point.imbalance.max(), balanced)
+    return float(max(min(STEP, imbalance), _AIM * balanced / imbalance))
+
+
 def _descend(
     point: DualPoint, start: DualPoint, most_steps: int, tick: Callable[[], None], is_final: bool
 ) -> Descent:
@@ -135,7 +148,7 @@ def _descend(
     wary = False
     for iteration in range(1, most_steps + 1):
         tick()
-        step = newton_step(_wary(point) if wary else point)
+        step = newton_step(_wary(point) if wary else point, _forcing(point, balanced))
         status, direction = None, step.move
         spent = step.decrement <= _SPENT and point.imbalance.max() <= balanced
         if spent or not 0 < step.decrement < np.inf:

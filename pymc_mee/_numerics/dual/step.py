@@ -30,14 +30,14 @@ class Step(NamedTuple):
     curvature: Curvature
 
 
-def newton_step(point: DualPoint) -> Step:
-    """Minimise the quadratic model of D at a point."""
+def newton_step(point: DualPoint, within: float = STEP) -> Step:
+    """Minimise the quadratic model of D at a point, to this relative residual if by iteration."""
     balances = point.dual.balances
     rhs = -point.gradient[:, None]
     rounding = point.rounding if balances.noiseless.any() else None
     idle = _idle_inequalities(point)
     curvature = point.curvature(idle, _DAMPING if balances.inequalities.size else 0.0)
-    rough = curvature if balances.inequalities.size else curvature.within(STEP)
+    rough = curvature if balances.inequalities.size else curvature.within(within)
     solution, inner = rough.solve(rhs, rounding=rounding)
 
     working = ~np.isin(balances.inequalities, idle)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,15 @@ from pytensor.graph.null_type import NullType
 from scipy import fft
 
 from pymc_mee._graphs.tracing.interpreter import Failure, Scope
-from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, matvec
+from pymc_mee._graphs.tracing.symbolic import ByColumns, Symbolic, Value, apply, matvec
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.operators import MANY_UNKNOWNS, MOST_WRITTEN, Operator
+from pymc_mee._utils.operators import MANY_UNKNOWNS, MOST_WRITTEN, Operator, is_narrow
 from pymc_mee._utils.typing import Array
 
 _FEWEST_INPUTS = 16  # of an Op that is tried for linearity; nodes can serve fewer
 _ADJOINT = 1e-9  # the relative error allowed in y·Ax = x·Aᵀy
+_FAR, _BENT = 2.0**40, 1e-6  # a size of input past any saturation, and what rounding may bend there
 
 
 def _through(
@@ -25,10 +28,11 @@ def _through(
     shape: tuple[int, ...],
     forward: Callable[[Array], Array],
     adjoint: Callable[[Array], Array],
+    kind: Callable[..., Operator] = Operator,
 ) -> Value:
     """Record a linear map of a tensor to one of this shape."""
     own, size = value.shape, math.prod(shape)
-    operator = Operator(
+    operator = kind(
         (size, value.size),
         lambda x: forward(x.reshape(own)).ravel(),
         lambda y: adjoint(y.reshape(shape)).ravel(),
@@ -54,7 +58,9 @@ def convolved(signal: Symbolic, kernel: Array, ndim: int) -> Value:
         return product
 
     maps = filtered(backward.conj(), shape), filtered(backward, lengths)
-    return _through(signal, (*signal.shape[:-ndim], *shape), *maps)
+    is_band = ndim == 1 and is_narrow(signal.size, kernel.shape[-1])
+    kind = partial(ByColumns, entries=signal.size * kernel.shape[-1]) if is_band else Operator
+    return _through(signal, (*signal.shape[:-ndim], *shape), *maps, kind)
 
 
 def transformed(value: Symbolic, lengths: tuple[int, ...], is_inverse: bool) -> Value | None:
@@ -101,17 +107,22 @@ def as_linear(
     origin = np.zeros(value.shape)
     known = dict(zip(node.inputs, values, strict=True)) | {given: origin, output: np.zeros(shape)}
 
+    def forward(x: Array) -> Array:
+        return np.array(function(x)[0])  # a copy, in case the Op keeps one buffer
+
     def adjoint(y: Array) -> Any:
-        return Scope(known | {weights: y}).compute([pulled])[0]
+        return copy(Scope(known | {weights: y}).compute([pulled])[0])
 
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal(value.shape), rng.standard_normal(shape)
     try:
-        [offset], [image], back = function(origin), function(x), adjoint(y)
+        offset, image, far, back = forward(origin), forward(x), forward(_FAR * x), adjoint(y)
     except (ArithmeticError, IndexError, ValueError):
         return None
     if type(back) is Failure or np.shape(back) != x.shape or not back.any():
         return None
+    if not np.linalg.norm((far - offset) / _FAR + offset - image) <= _BENT * np.linalg.norm(image):
+        return None  # its gradient leaves out a saturation
     error = abs(np.vdot(y, image - offset) - np.vdot(back, x))
     if not error <= _ADJOINT * np.linalg.norm(image):
         if value.size <= MANY_UNKNOWNS:
@@ -122,5 +133,5 @@ def as_linear(
             "size. Give it the exact transpose, in float64, or use a scipy.sparse matrix."
         )
     if not offset.any():
-        return _through(value, shape, lambda x: function(x)[0], adjoint)
-    return apply(np.add, _through(value, shape, lambda x: function(x)[0] - offset, adjoint), offset)
+        return _through(value, shape, forward, adjoint)
+    return apply(np.add, _through(value, shape, lambda x: forward(x) - offset, adjoint), offset)
