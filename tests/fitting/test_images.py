@@ -317,6 +317,19 @@ def test_crossed_effects_with_regressors_are_no_image():
         assert sparse.issparse(mee.fit()._estimation.solution.problem.curve.linear.design)
 
 
+def test_light_scattered_from_the_whole_image_needs_no_matrix():
+    y = blur(phantom((150, 140)))
+    with pm.Model():
+        x = pm.Poisson("x", 1, shape=y.shape)
+        mu = convolve2d(x + 0.1 * x.mean(1, keepdims=True), KERNEL, mode="same") + 0.1 * x.mean()
+        pm.Normal("y", mu, 0.3, observed=y)
+        x = mee.fit().estimate["x"].values
+    slopes = (blur(x + 0.1 * x.mean(1, keepdims=True)) + 0.1 * x.mean() - y) / 0.3**2
+    pulled = signal.correlate(slopes, KERNEL)[2:-1, 2:-2]
+    pulled += 0.1 * (pulled.mean(1, keepdims=True) + slopes.mean())
+    np.testing.assert_allclose(np.log(x), -pulled, atol=1e-4)
+
+
 def test_small_linear_op_needs_no_nodes():
     result = mee.fit(model=build("own Op"))
     np.testing.assert_allclose(result.estimate["x"], reference().estimate["x"], atol=1e-9)

@@ -15,14 +15,15 @@ from scipy import sparse
 
 from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.pruning import Needed
-from pymc_mee._graphs.tracing.tape import Dot, Tape, check_size, is_operator, used_columns
+from pymc_mee._graphs.tracing.tape import Call, Dot, Tape, check_size, is_operator, used_columns
 from pymc_mee._utils.indexing import as_slice
 from pymc_mee._utils.matrices import embed, is_worth_sparse
-from pymc_mee._utils.operators import Operator
+from pymc_mee._utils.operators import MANY_UNKNOWNS, Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 # Up to this many numbers a step, dense tangents cost less than the bookkeeping of sparse ones.
 DENSE_TANGENTS_PER_STEP = 5_000
+_SUM = 32  # inputs for each result, from which a product counts as a total
 
 
 @dataclass
@@ -176,7 +177,15 @@ def _propagate(tape: Tape, outputs: Array, needed: Needed, parameters: Array) ->
         columns = np.unique(np.concatenate([part.columns for _, part in placed]))
         return [_Part(_merge(placed, height, columns), columns)]
 
+    is_chained = any(is_operator(step) for *_, step in needed)
     for block, rows, step in needed:
+        # A total of an image, if it were spread over the image again, would fill the matrix.
+        if (
+            is_chained
+            and type(step) is Dot
+            and len(step.ids) > max(MANY_UNKNOWNS, _SUM * len(rows))
+        ):
+            step = Call(Operator.of(sparse.csr_array(step.matrix)), step.ids)
         if type(step) is Dot:
             parts = [part.after(step.matrix) for part in merged(gather(step.ids), len(step.ids))]
         elif step.is_linear:
