@@ -18,6 +18,7 @@ MOST_WRITTEN = 2**25  # entries of an operator that is written out: 256 MiB
 _BAND_WORK = 2**29  # columns times the squared width, of a band that is factored in a second
 _THIN_ORDER, _THIN_ENTRIES = 2**15, 2**20  # of a sparse matrix whose factors take up to minutes
 _ROUNDING = 1e-14  # what an FFT leaves in place of 0, relative to the largest entry
+_SAMPLED_ROWS = 200  # that show a band
 _WIDE = 4  # columns for each row, as in a few projections of an image
 _PROBES = 8  # give a sum of squares to within a half
 
@@ -106,7 +107,16 @@ class Operator:
     def is_factorable(self) -> bool:
         """Whether the matrix can be had, and its Gram matrix factored, in seconds."""
         is_known = self.stored is not None or math.prod(self.shape) <= MOST_WRITTEN
-        return is_known and min(self.shape) <= FACTORABLE
+        return self.is_band or (is_known and min(self.shape) <= FACTORABLE)
+
+    @cached_property
+    def is_band(self) -> bool:
+        """Whether each row is a short run of entries, and perhaps a level, as in a filter."""
+        if self.stored is None:
+            return False
+        some = self.stored[:: 1 + self.shape[0] // _SAMPLED_ROWS].sorted_indices()
+        height, breaks = some.shape[0], np.count_nonzero(np.diff(some.indices) != 1)
+        return bool(breaks < 2 * height) and is_narrow(self.shape[1], some.nnz / height)
 
     @cached_property
     def written(self) -> Matrix:

@@ -299,9 +299,8 @@ def test_a_short_filter_of_a_series_is_factored(size, spelling):
     y = band @ np.random.default_rng(0).normal(size=size)
     with pm.Model():
         x = pm.Normal("x", 0, 10, shape=size)
-        mu = (
-            pytensor.sparse.dot(band, x) if spelling == "sparse" else convolve1d(x, kernel, "valid")
-        )
+        filtered = convolve1d(x, kernel, "full")[len(kernel) - 1 : size]
+        mu = pytensor.sparse.dot(band, x) if spelling == "sparse" else filtered
         pm.Normal("y", mu + pm.Normal("level", 0, 1e-9), 0.01, observed=y)
         result = mee.fit()
     ridge = band.T @ spsolve(band @ band.T + 1e-6 * sparse.eye(len(y)), y)

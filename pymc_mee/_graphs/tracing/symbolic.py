@@ -16,6 +16,7 @@ from pymc_mee._utils.typing import Array, Matrix
 # Above this many nonzeros, a matrix is applied column by column and not repeated along a diagonal.
 MAX_KRONECKER = 4_000_000
 _MOST_UNROLLED = 2**17  # entries of a map that is written out, though an operator would do
+_FEW_SUMS = 16  # of each column, up to which a product is a regression's and not an image's
 
 
 @dataclass(slots=True)
@@ -234,11 +235,8 @@ def _to_csr(matrix: Matrix) -> Matrix:
     return matrix
 
 
-@dataclass(frozen=True)
 class ByColumns(Operator):
     """A matrix applied to each column of another, which alone leaves them independent."""
-
-    entries: int = 0  # if it were written out
 
     @staticmethod
     def repeating(matrix: Matrix, width: int) -> "ByColumns":
@@ -246,7 +244,6 @@ class ByColumns(Operator):
             (matrix.shape[0] * width, matrix.shape[1] * width),
             lambda x: (matrix @ x.reshape(-1, width)).ravel(),
             lambda y: (matrix.T @ y.reshape(-1, width)).ravel(),
-            entries=matrix.size * width,
         )
 
 
@@ -267,7 +264,7 @@ def matmul(left: Value, right: Value) -> Value:
         if is_vast and is_imaging(left) and right.tape.takes_operators:
             left = Operator.of(left)
         return matvec(left, right[:, 0])[:, None]
-    if is_worth_operator(right, left.size * width):
+    if left.shape[0] > _FEW_SUMS and is_worth_operator(right, left.size * width):
         return matvec(ByColumns.repeating(left, width), right.reshape(-1)).reshape((-1, width))
     if left.size * width > MAX_KRONECKER and left.size > width:
         return stack([matvec(left, right[:, column]) for column in range(width)]).transpose()

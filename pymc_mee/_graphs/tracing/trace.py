@@ -33,11 +33,12 @@ from pymc_mee._graphs.tracing.symbolic import (
 from pymc_mee._graphs.tracing.tape import CONSTANT, Tape, is_operator
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import best_storage, embed
-from pymc_mee._utils.operators import MANY_UNKNOWNS, MOST_WRITTEN
+from pymc_mee._utils.operators import MANY_UNKNOWNS
 from pymc_mee._utils.typing import Array, Matrix
 
 NO_PARAMETERS = np.empty(0, int)
 _FEW_OUTPUTS = 100  # whose slopes come from the adjoint, one by one
+_MOST_REPEATED = 2**32  # inputs times outputs of a matrix that is repeated for each column
 
 
 class Trace:
@@ -80,7 +81,7 @@ class Trace:
         is_one_side = len(own) == len(self._operators) and (
             len(own) == 1 or sum(x.shape[1] for x in own) <= self.n_parameters
         )
-        return not is_one_side or sum(x.entries for x in own) > MOST_WRITTEN
+        return not is_one_side or sum(math.prod(x.shape) for x in own) > _MOST_REPEATED
 
     @property
     def unrolled(self) -> "Trace":

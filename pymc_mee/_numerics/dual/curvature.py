@@ -280,7 +280,8 @@ class OperatorCurvature(Curvature):
     def solve(
         self, rhs: Array, shift: Array | None = None, rounding: Array | None = None
     ) -> tuple[Array, Array]:
-        if max(rhs.shape[1], self.hard.sum()) > _MANY and self.matrix.is_factorable:
+        is_many = max(rhs.shape[1], self.hard.sum()) > _MANY
+        if self.matrix.is_band or (is_many and self.matrix.is_factorable):
             return self._factored.solve(rhs, shift, rounding)
         weight, scale = self._row_weight[:, None], self.scale[:, None]
         solution = weight * rhs
@@ -325,6 +326,8 @@ class OperatorCurvature(Curvature):
 
     def log_det(self) -> float:
         """Estimate it by Lanczos quadrature (Ubaru, Chen and Saad), smoothly in the scales."""
+        if self.matrix.is_band:
+            return self._factored.log_det()
         used, means = np.isfinite(self.diagonal), []
         for probe in self._probes(len(used), np.random.default_rng(0)).T[:_FEWEST_PROBES] * used:
             if not (run := self._iterate(probe, _QUADRATURE * np.linalg.norm(probe))).converged:

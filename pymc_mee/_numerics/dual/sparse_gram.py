@@ -16,7 +16,7 @@ from scipy.sparse.linalg import splu
 from pymc_mee._numerics.dual.arrowhead import Arrowhead
 from pymc_mee._numerics.dual.iterative import conjugate_gradients
 from pymc_mee._utils.matrices import runs
-from pymc_mee._utils.operators import Operator, is_imaging, is_narrow
+from pymc_mee._utils.operators import Operator, is_imaging
 from pymc_mee._utils.typing import Array, Matrix
 
 _SMALL = 200  # an order below which dense factors are quickest, whatever the pattern
@@ -25,9 +25,8 @@ _MOST_ITERATIONS, _MOST_COLUMNS = 1000, 8
 _COLUMNS_AT_ONCE = 256
 _FULL = 0.1  # the share of filled entries from which sparse factors save nothing
 _CONVERGED = 1e-13  # the relative residual at which iteration is as good as factors
-_SAMPLED = 200_000  # entries of the first rows, which show the pattern
+_SAMPLED = 200_000  # entries of the first rows, which show whether a pattern is an arrowhead
 _THICK = 4  # entries in a mean row and column, from which a Gram matrix outgrows its root
-_GAPPY = 2  # the span of a row over its entries, up to which it filters a series and not an image
 
 
 def iterated_if_costly(design: Matrix) -> Matrix:
@@ -37,17 +36,14 @@ def iterated_if_costly(design: Matrix) -> Matrix:
     if design.nnz < _THICK * max(design.shape):
         return design
     first = sparse.csc_array(design[: max(design.shape[0] * _SAMPLED // design.nnz, _SMALL)])
-    first = first[:, np.diff(first.indptr) > 0]
-    # Leave out a level or a regressor, which most rows hold.
-    own = sparse.csr_array(first[:, np.diff(first.indptr) <= first.shape[0] / 2])
-    counts = np.diff(own.indptr)
+    counts = np.diff(first.indptr)
+    own = counts[counts <= first.shape[0] / 2].sum()  # but for regressors, which most rows hold
     tallness = np.clip(design.shape[0] / design.shape[1], 1, 2)  # which favours the columns' Gram
-    if own.nnz < _THICK * tallness * max(np.count_nonzero(counts), 1):
+    if own < _THICK * tallness * len(np.unique(first.indices)) or Arrowhead.of(
+        first[:, counts > 0]
+    ):
         return design
-    starts, counts = own.indptr[:-1][counts > 0], counts[counts > 0]
-    spans = own.indices[starts + counts - 1] - own.indices[starts] + 1
-    is_band = np.median(spans / counts) <= _GAPPY and is_narrow(design.shape[1], np.median(spans))
-    return design if is_band or Arrowhead.of(first) else Operator.of(design)
+    return Operator.of(design)
 
 
 class SparseGram:

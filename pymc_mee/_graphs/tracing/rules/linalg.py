@@ -31,6 +31,7 @@ from pymc_mee._graphs.tracing.symbolic import (
     total,
 )
 from pymc_mee._graphs.tracing.tape import check_size
+from pymc_mee._utils.operators import is_narrow
 from pymc_mee._utils.typing import Array
 
 _DET, _EXPM, _CHOLESKY, _CHOLESKY_SOLVE = (
@@ -74,6 +75,8 @@ def _as_operator(values: list[Value], ndim: int, batch: tuple[int, ...] = ()) ->
         return None
     if not is_worth_operator(signal, signal.size * math.prod(kernel.shape[-ndim:])):
         return None
+    if signal.size == signal.shape[-1] and is_narrow(signal.size, kernel.size):
+        return None  # one series under a short filter
     is_inside = np.less_equal(kernel.shape[-ndim:], signal.shape[-ndim:]).all()
     if not (is_inside or values[2].item()) or not np.isfinite(kernel).all():
         return None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,10 @@ from pytensor.graph.null_type import NullType
 from scipy import fft
 
 from pymc_mee._graphs.tracing.interpreter import Failure, Scope
-from pymc_mee._graphs.tracing.symbolic import ByColumns, Symbolic, Value, apply, matvec
+from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, matvec
 from pymc_mee._graphs.traversal import sources
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.operators import MANY_UNKNOWNS, MOST_WRITTEN, Operator, is_narrow
+from pymc_mee._utils.operators import MANY_UNKNOWNS, MOST_WRITTEN, Operator
 from pymc_mee._utils.typing import Array
 
 _FEWEST_INPUTS = 16  # of an Op that is tried for linearity; nodes can serve fewer
@@ -28,11 +27,10 @@ def _through(
     shape: tuple[int, ...],
     forward: Callable[[Array], Array],
     adjoint: Callable[[Array], Array],
-    kind: Callable[..., Operator] = Operator,
 ) -> Value:
     """Record a linear map of a tensor to one of this shape."""
     own, size = value.shape, math.prod(shape)
-    operator = kind(
+    operator = Operator(
         (size, value.size),
         lambda x: forward(x.reshape(own)).ravel(),
         lambda y: adjoint(y.reshape(shape)).ravel(),
@@ -58,9 +56,7 @@ def convolved(signal: Symbolic, kernel: Array, ndim: int) -> Value:
         return product
 
     maps = filtered(backward.conj(), shape), filtered(backward, lengths)
-    is_band = ndim == 1 and is_narrow(signal.size, kernel.shape[-1])
-    kind = partial(ByColumns, entries=signal.size * kernel.shape[-1]) if is_band else Operator
-    return _through(signal, (*signal.shape[:-ndim], *shape), *maps, kind)
+    return _through(signal, (*signal.shape[:-ndim], *shape), *maps)
 
 
 def transformed(value: Symbolic, lengths: tuple[int, ...], is_inverse: bool) -> Value | None:
