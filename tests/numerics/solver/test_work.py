@@ -108,7 +108,7 @@ def test_a_curve_is_traced_once_whatever_the_noise(monkeypatch):
 
 def test_groups_that_share_a_rate_take_few_steps(monkeypatch):
     steps, newton_step = [], newton.newton_step
-    monkeypatch.setattr(newton, "newton_step", lambda x: steps.append(1) or newton_step(x))
+    monkeypatch.setattr(newton, "newton_step", lambda *x: steps.append(1) or newton_step(*x))
     rng, x = np.random.default_rng(0), np.linspace(0, 3, 6)
     y = rng.uniform(1, 3, (400, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.05, (400, 6))
     with pm.Model():
