@@ -307,6 +307,18 @@ def test_a_short_filter_of_a_series_is_factored(size, spelling):
     np.testing.assert_allclose(result.estimate["x"], ridge, atol=1e-7)
 
 
+def test_short_filters_of_many_series_are_factored():
+    kernel, y = np.hanning(33)[1:-1], np.random.default_rng(0).normal(size=(100, 70))
+    with pm.Model():
+        x = pm.Normal("x", shape=(100, 100))
+        pm.Normal("y", convolve1d(x, kernel, "valid"), observed=y)
+        result = mee.fit()
+    band = sparse.diags(kernel, range(31), (70, 100)).toarray()
+    ridge = y @ band @ np.linalg.inv(np.eye(100) + band.T @ band)
+    np.testing.assert_allclose(result.mean["x"], ridge, atol=1e-10)
+    assert result._estimation.solution.problem.curve.linear.design.is_factorable
+
+
 def test_crossed_effects_with_regressors_are_no_image():
     rng = np.random.default_rng(0)
     worker, firm, regressors = *rng.integers([2100, 1100], size=(5000, 2)).T, rng.random((5000, 3))

@@ -38,6 +38,7 @@ _DET, _EXPM, _CHOLESKY, _CHOLESKY_SOLVE = (
     op_classes("tensor.linalg", name) for name in ("Det", "Expm", "Cholesky", "CholeskySolve")
 )
 _CONVOLVE = op_classes("tensor.signal.conv", "Convolve1d", "Convolve2d")
+_LEAST_IMAGE = 2**15  # entries, from which series side by side are taken for an image's rows
 
 
 def _dot(left: Value, right: Value) -> Value:
@@ -75,8 +76,9 @@ def _as_operator(values: list[Value], ndim: int, batch: tuple[int, ...] = ()) ->
         return None
     if not is_worth_operator(signal, signal.size * math.prod(kernel.shape[-ndim:])):
         return None
-    if signal.size == signal.shape[-1] and is_narrow(signal.size, kernel.size):
-        return None  # one series under a short filter
+    is_series = signal.size == signal.shape[-1] or (ndim == 1 and signal.size < _LEAST_IMAGE)
+    if is_series and is_narrow(signal.size, math.prod(kernel.shape[-ndim:])):
+        return None  # series under a short filter
     is_inside = np.less_equal(kernel.shape[-ndim:], signal.shape[-ndim:]).all()
     if not (is_inside or values[2].item()) or not np.isfinite(kernel).all():
         return None
