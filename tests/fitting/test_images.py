@@ -17,7 +17,7 @@ from scipy.sparse.linalg import spsolve
 
 import pymc_mee as mee
 from pymc_mee._numerics.dual.curvature import Curvature
-from pymc_mee._utils.operators import Operator
+from pymc_mee._utils.operators import Operator, require_factors
 
 SHAPE = 24, 25
 DOWN, ACROSS = np.array([0.1, 0.5, 0.3, 0.1]), np.array([0.2, 0.3, 0.25, 0.15, 0.1])
@@ -316,7 +316,7 @@ def test_short_filters_of_many_series_are_factored():
     band = sparse.diags(kernel, range(31), (70, 100)).toarray()
     ridge = y @ band @ np.linalg.inv(np.eye(100) + band.T @ band)
     np.testing.assert_allclose(result.mean["x"], ridge, atol=1e-10)
-    assert result._estimation.solution.problem.curve.linear.design.is_factorable
+    require_factors(result._estimation.solution.problem.curve.linear.design, "Sensitivity")
 
 
 def test_crossed_effects_with_regressors_are_no_image():
