@@ -319,6 +319,19 @@ def test_short_filters_of_many_series_are_factored():
     require_factors(result._estimation.solution.problem.curve.linear.design, "Sensitivity")
 
 
+@pytest.mark.parametrize(("level", "is_noted"), [(0, False), (2, True)])
+def test_a_sum_that_the_prior_pulls_far_says_so(level, is_noted):
+    rng = np.random.default_rng(0)
+    truth = rng.normal(level, 1, 2500)
+    with pm.Model():
+        x = pm.Normal("x", shape=len(truth))
+        pm.Deterministic("total", x.sum())
+        pm.Normal("y", x, 0.3, observed=rng.normal(truth, 0.3))
+        row = mee.fit().summary("total").iloc[0]
+    assert (abs(row.estimate - truth.sum()) > 4 * row.stderr) == is_noted
+    assert ("the prior pulls it" in row.note) == is_noted
+
+
 def test_crossed_effects_with_regressors_are_no_image():
     rng = np.random.default_rng(0)
     worker, firm, regressors = *rng.integers([2100, 1100], size=(5000, 2)).T, rng.random((5000, 3))

@@ -204,6 +204,15 @@ class Linearization:
             shift[:size] = -self.prior_factor * prior
         return self.root @ curvature.within(within).solve(data, shift)[1][:size]
 
+    @cached_property
+    def prior_pull(self) -> Array:
+        """How far the prior holds a linear model's estimate from the data: (I − K X) S η."""
+        ensemble = self.solution.ensemble
+        if ensemble.factors:
+            return np.zeros(len(self.estimate.theta))
+        tilt = self.root.T @ ensemble.linear_tilt[:, None] / self.prior_factor
+        return self._push(self._tilted, np.zeros((len(self.used), 1)), tilt)[:, 0]
+
     def step(self, change: Array) -> Array:
         """Return K₀ change: the Gauss-Newton step that moves the curve by each column."""
         return self._push(self._stated, change, within=STEP)

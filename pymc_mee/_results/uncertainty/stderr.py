@@ -25,6 +25,8 @@ from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
 FROM_PRIOR = "holds only if the truth resembles a draw from the prior"
+_FAR_PULL = 4  # errors; a truth that resembles a draw from the prior is hardly ever pulled so far
+PULLED = f"the prior pulls it by over {_FAR_PULL} errors, which the interval leaves out"
 AT_BOUND = "pressed against a bound"
 HELD = "held by an inequality, which the error leaves out"
 DISCRETE = "discrete"
@@ -194,10 +196,12 @@ class Uncertainty:
         pressed = involves(self.bounds.hugged_by(self.estimation.solution.ensemble))
         pressed &= np.abs(room).min(axis=0) < _PRESSING * np.sqrt(nominal)
         at_bound |= pressed
+        pull = slopes @ self.linear.prior_pull
         remarks = [
             *((text, involves(entries)) for text, entries in self._misfits),
             (UNMET, involves(self.linear.in_unmet_balances)),
             (FROM_PRIOR, share > 0.5),
+            (PULLED, (pull**2 > _FAR_PULL**2 * variance) & (variance > 0)),
             (AT_BOUND, at_bound),
             (HELD, involves(self._behind(self.linear.binding))),
             (DISCRETE, only_stepwise),
