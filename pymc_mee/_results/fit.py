@@ -87,7 +87,7 @@ class Fit:
     @property
     def mean_error(self) -> xr.Dataset:
         """A bound on the numerical error of `mean`."""
-        return mean_errors(self._estimation)
+        return self._mean_errors.copy(deep=True)
 
     @property
     def estimate(self) -> xr.Dataset:
@@ -590,6 +590,10 @@ class Fit:
     @cached_property
     def _moments(self) -> EnsembleMoments:
         return free_moments(self._estimation)
+
+    @cached_property
+    def _mean_errors(self) -> xr.Dataset:
+        return mean_errors(self._estimation)
 
     @cached_property
     def _report(self) -> Report:
