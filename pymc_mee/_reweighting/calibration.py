@@ -1,4 +1,4 @@
-"""From a table and its targets to weights: on a face, within bounds, at a chosen entropy weight."""
+"""From a table and its targets to weights: on a remnant, within bounds, at an entropy weight."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,8 +10,8 @@ from scipy.special import logsumexp
 
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint
-from pymc_mee._numerics.dual.face import face_direction
 from pymc_mee._numerics.dual.newton import Descent, Status
+from pymc_mee._numerics.dual.remnant import remnant_direction
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.solver.solution import BlockCurvature, DualCurvature
 from pymc_mee._numerics.solver.weight import Rung, Weight, choose_weight, first_rung
@@ -22,13 +22,13 @@ from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError
 from pymc_mee._utils.typing import Array, Label
 
-_ON_FACE = 1e-5  # the distance from a face, in the balances' units, within which a row lies on it
+_ON_REMNANT = 1e-5  # the distance, in the balances' units, within which a row lies on a remnant
 _WITHIN = 1e-9  # relative: weights that pass a bound by no more than this are within it
 _BISECTIONS = 7  # between bounds that cannot be met and bounds that can
 _HEADROOM = 1.01  # on those, so that they still can after rounding to three digits
 
 
-class Face(NamedTuple):
+class Remnant(NamedTuple):
     """The rows with ``row @ direction`` at `level`, which alone can have any weight."""
 
     direction: Array
@@ -40,11 +40,13 @@ class Face(NamedTuple):
         return np.abs(table.times(self.direction) - level) <= self.thickness
 
 
-def on_faces(table: DrawTable, faces: Sequence[Face]) -> tuple[DrawTable, float]:
-    """Return the table with no prior off the faces and the prior mass on them, which may be 0."""
-    if not faces:
+def on_remnants(table: DrawTable, remnants: Sequence[Remnant]) -> tuple[DrawTable, float]:
+    """Return the table with no prior off the remnants, and the prior mass on them, perhaps 0."""
+    if not remnants:
         return table, 1.0
-    log_prior = np.where(np.all([x.holds(table) for x in faces], axis=0), table.log_prior, -np.inf)
+    log_prior = np.where(
+        np.all([x.holds(table) for x in remnants], axis=0), table.log_prior, -np.inf
+    )
     if log_prior.max() == -np.inf:
         return table, 0.0
     log_mass = logsumexp(log_prior)
@@ -53,12 +55,12 @@ def on_faces(table: DrawTable, faces: Sequence[Face]) -> tuple[DrawTable, float]
 
 @dataclass(frozen=True)
 class Calibration:
-    """Weights that meet the balances. Their `term` has only the prior `mass` on the `faces`."""
+    """Weights that meet the balances. Their `term` has only the prior `mass` on the `remnants`."""
 
     term: DrawTerm
     point: DualPoint
     weights: Array
-    faces: tuple[Face, ...] = ()
+    remnants: tuple[Remnant, ...] = ()
     mass: float = 1.0
 
     def curvature(self) -> Curvature:
@@ -104,13 +106,13 @@ class Calibrator:
         return Dual(Balances(self.observed, term.baseline, self.noise, weights), [term])
 
     def _from_scratch(self, term: DrawTerm, weight: float) -> Calibration:
-        # A share of 0 needs no descent to show its face.
+        # A share of 0 needs no descent to show its remnant.
         split = term.table.numbers.shape[1]
         empty = (self.observed - self.noise.lower == 0) & (self.noise.scale == 0)
         empty[:split] = False
         found = None
         if empty.any():
-            found = self._on_face(term, weight, Face(empty.astype(float), 0.0, _ON_FACE))
+            found = self._on_remnant(term, weight, Remnant(empty.astype(float), 0.0, _ON_REMNANT))
         found = found or self._unbounded(term, weight, diagnose=True)
         assert found is not None
         if self.bounds is None:
@@ -118,11 +120,13 @@ class Calibrator:
         return self._within(found, weight, self.bounds) or self._refuse_bounds(found, weight)
 
     def _unbounded(self, term: DrawTerm, weight: float, diagnose: bool) -> Calibration | None:
-        """Solve, on a face if need be. Where that fails, `diagnose` raises the reason."""
+        """Solve, on a remnant if need be. Where that fails, `diagnose` raises the reason."""
         for descent, weights in descents(self._dual(term, weight), term, self.tolerance):
             if descent.status is Status.CONVERGED:
                 return Calibration(term, descent.point, weights)
-            if (face := self._face(descent)) and (found := self._on_face(term, weight, face)):
+            if (remnant := self._remnant(descent)) and (
+                found := self._on_remnant(term, weight, remnant)
+            ):
                 return found
             if diagnose:
                 raise_conflict(descent, self.used, self.count, self.label)
@@ -130,19 +134,19 @@ class Calibrator:
             raise unconverged_error(descent, term, self.used, self.count, self.label)
         return None
 
-    def _face(self, descent: Descent) -> Face | None:
-        if (move := face_direction(descent)) is None:
+    def _remnant(self, descent: Descent) -> Remnant | None:
+        if (move := remnant_direction(descent)) is None:
             return None
         direction, unit = move.multipliers, descent.point.dual.unit
         level = direction @ (self.observed - self.noise.center)
-        return Face(direction, float(level), float(_ON_FACE * np.abs(direction) @ unit))
+        return Remnant(direction, float(level), float(_ON_REMNANT * np.abs(direction) @ unit))
 
-    def _on_face(self, term: DrawTerm, weight: float, face: Face) -> Calibration | None:
-        table, mass = on_faces(term.table, [face])
+    def _on_remnant(self, term: DrawTerm, weight: float, remnant: Remnant) -> Calibration | None:
+        table, mass = on_remnants(term.table, [remnant])
         if np.array_equal(np.isinf(table.log_prior), np.isinf(term.table.log_prior)):
             return None
         found = self._unbounded(DrawTerm(table), weight, diagnose=False)
-        return found and replace(found, faces=(face, *found.faces), mass=mass * found.mass)
+        return found and replace(found, remnants=(remnant, *found.remnants), mass=mass * found.mass)
 
     def _near(self, near: Calibration, weight: float) -> Calibration:
         """Solve on the same term, from a solution at another weight."""
@@ -162,7 +166,7 @@ class Calibrator:
             dual = self._dual(term, weight)
             point = dual.at(free.point.position)
             return replace(free, term=term, point=point, weights=point.terms[0].detail.weights)
-        if (free.faces and bounds.low > 0) or not own.low < 1 < own.high:
+        if (free.remnants and bounds.low > 0) or not own.low < 1 < own.high:
             return None
         with suppress(InfeasibleError):
             return self._near(replace(free, term=term), weight)
@@ -172,7 +176,7 @@ class Calibrator:
         """Name bounds that can be met, on the way to the range of the free weights."""
         assert self.bounds is not None
         (low, high), (least, most) = self.bounds, _ratios(free)
-        least, most, start = min(least, low), max(most, high), 0 if free.faces else low
+        least, most, start = min(least, low), max(most, high), 0 if free.remnants else low
 
         def widened(share: float) -> WeightBounds:
             lower = start + share * (least - start)
@@ -190,7 +194,7 @@ class Calibrator:
                 can = self._within(free, weight, widened(share))
             short, enough = (short, share) if can else (share, enough)
         found = widened(enough)
-        reason = ", as a target excludes some draws" * bool(free.faces and low)
+        reason = ", as a target excludes some draws" * bool(free.remnants and low)
         raise InfeasibleError(
             f"No weights from {low:g} to {high:g} times their prior weights match the data"
             f"{reason}. Use bounds=({found.low:g}, {found.high:g}), or add noise to the targets.",
@@ -202,4 +206,4 @@ def _ratios(found: Calibration) -> tuple[float, float]:
     """Return the least and the greatest multiple of its prior weight that a draw has."""
     log_prior = found.term.table.log_prior
     ratios = (found.weights * np.exp(-log_prior))[log_prior > -np.inf] / found.mass
-    return 0.0 if found.faces else float(ratios.min()), float(ratios.max())
+    return 0.0 if found.remnants else float(ratios.min()), float(ratios.max())

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from pymc_mee._numerics.solver.weight import Weight, read_weight
 from pymc_mee._reweighting.average import Solved, weighted_means
 from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds, clipped
-from pymc_mee._reweighting.calibration import Calibrator, on_faces
+from pymc_mee._reweighting.calibration import Calibrator, on_remnants
 from pymc_mee._reweighting.chunk import Chunk, even_moments
 from pymc_mee._reweighting.draws import Draws, with_draws
 from pymc_mee._reweighting.predictions import Predictions, require_finite
@@ -76,12 +76,12 @@ class Reweighting:
         point, moments = found.point, found.point.terms[0]
 
         # The methods do not read the arrays that users may edit.
-        self._prior, self._weights, self._faces = table.prior, found.weights, found.faces
+        self._prior, self._weights, self._remnants = table.prior, found.weights, found.remnants
         own, squares = found.term.table, found.weights**2
         if cell is not None:
             self._weights = (found.weights / merged.prior)[cell] * self._prior
             squares = np.bincount(cell, self._weights**2)
-            own, _ = on_faces(table.with_columns(used), found.faces)
+            own, _ = on_remnants(table.with_columns(used), found.remnants)
         if own.numbers.size <= _MOST_COPIED and not own.streamed:
             own = DrawTable(own.numbers.copy("K"), own.log_prior, own.levels)
         own_bounds = found.term.bounds if isinstance(found.term, BoundedTerm) else None
@@ -183,7 +183,7 @@ class Reweighting:
         if not np.isfinite(exponent).all():
             sums = table.weighted_sums(np.ones(len(exponent)))
             require_finite(table, sums, lambda at: label(used[at]))
-        kept, mass = on_faces(table, self._faces)
+        kept, mass = on_remnants(table, self._remnants)
         low, high = self._bounds or (0, np.inf)
         if not mass or high * mass < 1:
             raise ModelError("The targets exclude too many of the new draws. Give more draws.")

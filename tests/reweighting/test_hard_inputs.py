@@ -156,14 +156,14 @@ def test_a_constant_column(solve, normal, value):
     assert caught.value.observations == ["column 1"]
 
 
-@pytest.mark.parametrize("case", ["largest", "empty", "rare", "face", "limit"])
-def test_a_target_on_a_face_excludes_the_draws_off_it(solve, normal, dummies, case):
+@pytest.mark.parametrize("case", ["largest", "empty", "rare", "joint", "limit"])
+def test_a_target_that_leaves_a_remnant_excludes_the_other_draws(solve, normal, dummies, case):
     rare, mixed = (np.arange(N) == 5) * 1.0, [dummies[0] + normal[0], dummies[1] - normal[0]]
     columns, targets, noise, kept = {
         "largest": (normal[:1], normal[0].max(), 0, normal[0] == normal[0].max()),
         "empty": ([dummies[0], normal[0]], [0, 0.5], 0, dummies[0] == 0),
         "rare": ([rare, normal[0]], [0, 0.5], 0, rare == 0),
-        "face": (mixed, [0.75, 0.25], 0, dummies[0] + dummies[1] == 1),
+        "joint": (mixed, [0.75, 0.25], 0, dummies[0] + dummies[1] == 1),
         "limit": ([dummies[0], normal[0]], [0, -0.5], (0, np.inf), dummies[0] == 0),
     }[case]
     result = solve(columns, targets, noise)

@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from pymc_mee._numerics.dual.dual import EPS, Balances, Move
-from pymc_mee._numerics.dual.face import LawFace, face_direction
 from pymc_mee._numerics.dual.feasibility import Conflict, find_conflict, proven_conflict
 from pymc_mee._numerics.dual.newton import Descent
+from pymc_mee._numerics.dual.remnant import LawRemnant, remnant_direction
 from pymc_mee._numerics.dual.terms import LinearTerm
 from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrand import Integrand
@@ -218,8 +218,8 @@ class BlockSolver:
             try:
                 return collect(adaptation.solve())
             except BlockedError as blocked:
-                if on_face := self._on_face(block, blocked.descent, adaptation.monitor):
-                    return on_face
+                if on_remnant := self._on_remnant(block, blocked.descent, adaptation.monitor):
+                    return on_remnant
                 if conflict := self._conflict(adaptation, blocked.descent, blocked.proven):
                     return conflict
                 if not (blocked.proven and adaptation.integrators) and (attempt or not self.saved):
@@ -228,16 +228,16 @@ class BlockSolver:
             "Newton's method stalled, though the data are not provably infeasible"
         )
 
-    def _on_face(self, block: Block, descent: Descent, monitor: Monitor) -> BlockResult | None:
-        """Solve with the linear term confined to the face that blocked a descent, if any."""
-        move = face_direction(descent) if len(block.columns) else None
+    def _on_remnant(self, block: Block, descent: Descent, monitor: Monitor) -> BlockResult | None:
+        """Solve with the linear term confined to the remnant that blocked a descent, if any."""
+        move = remnant_direction(descent) if len(block.columns) else None
         if move is None or any(eta.any() for eta in move.etas[1:]):
             return None
         curve, linear = self.problem.curve, self.problem.curve.linear
         slope = np.bincount(block.columns, move.etas[0], linear.law.size)
-        if (face := LawFace.of(linear.law, slope)) is None:
+        if (remnant := LawRemnant.of(linear.law, slope)) is None:
             return None
-        law = face.confined()
+        law = remnant.confined()
         baseline = curve.baseline + linear.design @ (law.center - linear.law.center)
         # A row that is pinned whole is met but for the rounding of that difference.
         wanted = self.problem.observed - self.problem.noise.center
@@ -248,7 +248,7 @@ class BlockSolver:
         if isinstance(result := confined(block, monitor), Conflict):
             return None
         # A finite λ that is steep enough gives the same P*, and needs no other care.
-        length = face.length(np.bincount(block.columns, result.linear_tilt, law.size))
+        length = remnant.length(np.bincount(block.columns, result.linear_tilt, law.size))
         return result._replace(
             multipliers=result.multipliers + length * move.multipliers,
             linear_tilt=result.linear_tilt + length * move.etas[0],

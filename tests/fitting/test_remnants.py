@@ -1,4 +1,4 @@
-"""Exact balances on a face of a discrete support, against iterative proportional fitting."""
+"""Exact balances that leave a remnant of a discrete support, against proportional fitting."""
 
 import numpy as np
 import pymc as pm
@@ -47,7 +47,7 @@ def test_a_multinomial_table_too():
     assert_allclose(result.mean["cells"], scaled(SEED, ROWS, COLUMNS).ravel(), atol=1e-7)
 
 
-def test_a_face_that_no_single_total_shows():
+def test_a_remnant_that_no_single_total_shows():
     result = mee.fit(table(np.array([[1.0, 1], [0, 1]]), [2, 3], [2, 3]))
     assert_allclose(result.mean["cells"], [[2, 0], [0, 3]], atol=1e-9)
 

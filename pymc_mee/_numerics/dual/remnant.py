@@ -1,7 +1,7 @@
-"""Exact balances on a face of a discrete support, such as a total of 0 in a table of counts.
+"""Exact balances that leave only a remnant of a discrete support, as a total of 0 does in a table.
 
-λ runs to infinity along the direction that shows the face, and the divergence stays finite. So the
-answer is that of the law confined to the face, as in iterative proportional fitting.
+λ runs to infinity along the direction that shows the remnant, and the divergence stays finite. So
+the answer is that of the law confined to the remnant, as in iterative proportional fitting.
 """
 
 from typing import NamedTuple
@@ -21,34 +21,34 @@ _ADRIFT = 0.1
 _VANISHED, _STEEPEST = 1e-60, 1e12
 
 
-def face_direction(descent: Descent) -> Move | None:
-    """Return the direction that blocked a descent, if the data lie on its face without noise."""
+def remnant_direction(descent: Descent) -> Move | None:
+    """Return the direction that blocked a descent, if exact data lie at the far end of it."""
     dual, direction = descent.point.dual, descent.direction.multipliers
     size = np.abs(direction) * dual.unit * dual.balances.noiseless
     moves = (dual.lift(direction * (size > x * size.max())) for x in (_ADRIFT, _STRAY, 0))
     return next((move for move in moves if abs(dual.margin(move, descent.point)) <= 1), None)
 
 
-class LawFace(NamedTuple):
-    """The face of a law's support that tilts along `slope` lead to."""
+class LawRemnant(NamedTuple):
+    """The remnant of a law's support that tilts along `slope` lead to."""
 
     law: Law
     slope: Array
     pinned: Array  # whether each entry is at an end there
 
     @staticmethod
-    def of(law: Law, slope: Array) -> "LawFace | None":
-        """Return the face, if the law has mass on it."""
+    def of(law: Law, slope: Array) -> "LawRemnant | None":
+        """Return the remnant, if the law has mass on it."""
         rise = np.where(law.scale > 0, slope, 0)
         for group in law.totals:  # in which only differences tilt
             rise[group] -= rise[group].min(where=law.scale[group] > 0, initial=np.inf)
         size = np.where(law.scale > 0, np.abs(rise) * law.scale, 0)
         pinned = size > _STRAY * size.max(initial=0)
-        face = LawFace(law, slope, pinned)
-        return face if pinned.any() and face.length(np.zeros(law.size)) < np.inf else None
+        remnant = LawRemnant(law, slope, pinned)
+        return remnant if pinned.any() and remnant.length(np.zeros(law.size)) < np.inf else None
 
     def length(self, eta: Array) -> float:
-        """Return how far along `slope` a tilt must go to leave no mass off the face."""
+        """Return how far along `slope` a tilt must go to leave no mass off the remnant."""
         scale, slope = self.law.scale[self.pinned], np.abs(self.slope)
         steepness, length = np.max(slope * self.law.scale), 0.0
         while length * steepness < _STEEPEST:
