@@ -12,6 +12,7 @@ from pymc_mee._utils.typing import Array
 _NO_VOLUME = 1e-9  # a depth, in half-widths, that is only rounding
 _FIRST_WALLS = 20  # for each parameter, in the first programme
 _NEWTON_STEPS = 100
+_CENTRED = 0.01  # a squared Newton decrement: a tenth of the ellipsoid's radius from its centre
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Polytope:
             slack = self.slack(point)
             target, root = self._newton_step(point, 1 / slack, pull=2.0)
             change = self.normals @ (target - point) / slack
-            if change @ change < 0.01:
+            if change @ change < _CENTRED:
                 break
             point = point + (target - point) / (1 + max(0.0, -change.min()))
         return point, root

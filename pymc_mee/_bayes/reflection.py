@@ -21,6 +21,7 @@ _LONGEST_STEP = 1.2  # in sds; a flat density would let the step grow without en
 _MAX_BOUNCES = 100_000  # in one step
 _MAX_TABLE = 4000  # walls, up to which the angles between them are kept
 _WINDOWS = 4
+_ABOVE_CHANCE = 1.5  # times the largest singular value that round gradients would show
 
 
 @numba.njit(error_model="numpy")
@@ -144,5 +145,5 @@ def _narrowing(gradients: Array) -> Array:
     # A density that vanishes at a wall has a few huge gradients, which say little.
     gradients = gradients * np.minimum(1, np.quantile(norms, 0.9) / np.where(norms > 0, norms, 1))
     _, steepness, directions = np.linalg.svd(gradients / np.sqrt(count), full_matrices=False)
-    steep = steepness > 1.5 * (1 + np.sqrt(size / count))  # more than chance explains
+    steep = steepness > _ABOVE_CHANCE * (1 + np.sqrt(size / count))
     return np.eye(size) - directions[steep].T * (1 - 1 / steepness[steep]) @ directions[steep]

@@ -27,6 +27,8 @@ from pymc_mee._utils.labels import align
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import Labels, as_floats, in_memory, labels_of
 
+_ON_POINT = 1e-10  # of the largest point; as noise, a value is a difference, which has been rounded
+
 
 class PointsRV(SymbolicRandomVariable):
     """One of `points`, with the probabilities `p`."""
@@ -115,8 +117,7 @@ class Points(Distribution):
         return nearest if rv_size_is_none(size) else pt.full(size, nearest)
 
     def logp(value: Any, points: Any, p: Any) -> TensorVariable:
-        # As noise, the value is a difference, which has been rounded.
-        tolerance = 1e-10 * abs(points).max(-1, keepdims=True)
+        tolerance = _ON_POINT * abs(points).max(-1, keepdims=True)
         mass = (p * (abs(value[..., None] - points) <= tolerance)).sum(-1)
         return check_parameters(pt.log(mass), p >= 0, msg="p >= 0")
 

@@ -10,6 +10,8 @@ from pymc_mee._plots.outputs import abscissa
 from pymc_mee._plots.panels import Canvas, Mark, Panel, points, stems
 from pymc_mee._utils.typing import Array
 
+_EVEN = 1e-3  # steps that differ by less than this share are drawn as equal, as no eye could tell
+
 
 def one_panel_each(names: Sequence[str]) -> xr.Dataset:
     """Return the facets that give each variable one panel."""
@@ -39,7 +41,7 @@ def image_panel(entries: xr.DataArray, values: Array, series: str) -> Panel:
     for dim in entries.dims[::-1]:
         own = entries[dim].values
         steps = np.diff(own.astype(float)) if own.dtype.kind in "iuf" else np.zeros(1)
-        is_even = steps[0] != 0 and np.allclose(steps, steps[0], 1e-3, 0)
+        is_even = steps[0] != 0 and np.allclose(steps, steps[0], _EVEN, 0)
         places.append(own if is_even else np.arange(len(own)))
         labels.append("" if "_dim_" in str(dim) else str(dim) + " (position)" * (not is_even))
     mark = Mark("image", series, "image", (*places, values[entries.values]))

@@ -27,6 +27,7 @@ _MIXTURE_FITS = 0.5  # the most of the estimate's χ² that a mixture may keep a
 _HELD_BACK = 0.5  # the share of that excess which the priors must cause to take the blame
 _SINGULAR = 1e-8  # in sds: correlated noise has none along such a direction, but for rounding
 _FAINT_TILT = 0.01  # in inverse sds, for the kurtosis by differences
+_LEAST_GAINED = 0.5  # degrees of freedom that the mixture must use beyond the curve's, for a test
 
 
 class Goodness(NamedTuple):
@@ -83,7 +84,7 @@ def goodness(
         # A scale from the data stretches to any misfit, which then shows only against the mixture.
         if estimation.scales and linear.curved[rows].any() and not problem.noise.groups:
             left = float(np.sum(1 - solution.leverage[rows]))
-            if left >= 1 and dof - left >= 0.5 and single > mixed > 0:
+            if left >= 1 and dof - left >= _LEAST_GAINED and single > mixed > 0:
                 ratio = (single - mixed) / max(dof - left, 1) / (mixed / left)
                 p_value = min(p_value, special.fdtrc(max(dof - left, 1), left, ratio))
         found[name] = Goodness(single / len(rows), mixed / len(rows), float(p_value))

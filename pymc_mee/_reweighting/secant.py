@@ -20,6 +20,8 @@ _WINDOW = 4  # the steps over which the rate of convergence is judged
 _OVERSHOT = 0.3  # a step cut to less than this share shows that the sketch misleads
 _STEPS_ON_LEVELS = 80  # a pass over codes costs next to nothing beside a Hessian of many levels
 _ABOVE_EDGE = 1.3  # the margin by which a factor must clear the edge
+_LEAST_SD, _LEAST_OWN = 1e-5, 1e-8  # of a row's unit, and of its variance: they bound a first step
+_ROUNDING = 1e-14  # of a correlation: all that remains once the factors explain everything
 
 
 class SecantSteps:
@@ -78,7 +80,7 @@ class SecantSteps:
     def _sketched(self, point: DualPoint) -> Curvature:
         """Approximate the Hessian by a diagonal and a few common factors, from some draws."""
         n_columns, unit = self._term.table.shape[1], point.dual.unit
-        noise = point.noise.detail.variance / point.dual.balances.weights + (1e-5 * unit) ** 2
+        noise = point.noise.detail.variance / point.dual.balances.weights + (_LEAST_SD * unit) ** 2
         if self._term.table.levels:  # a sample would miss the rare ones
             diagonal, nothing = (
                 noise + self._term.variance(point.terms[0]),
@@ -99,8 +101,8 @@ class SecantSteps:
         remainder = np.sum(variance / sd**2) - np.cumsum(strength[::-1])[::-1] + strength
         remainder /= n_columns - np.arange(len(strength))[::-1]
         edge = _ABOVE_EDGE * (1 + np.sqrt(n_columns / len(rows))) ** 2
-        clear = np.flatnonzero(strength > edge * np.maximum(remainder, 1e-14))
+        clear = np.flatnonzero(strength > edge * np.maximum(remainder, _ROUNDING))
         factors = sd[:, None] * factors[:, clear[0] if clear.size else len(strength) :]
-        diagonal = noise + np.maximum(variance - np.sum(factors**2, axis=1), 1e-8 * variance)
+        diagonal = noise + np.maximum(variance - np.sum(factors**2, axis=1), _LEAST_OWN * variance)
         factors = np.column_stack([factors, np.zeros(n_columns)])
         return Curvature.of(factors, np.ones(factors.shape[1]), diagonal, diagonal < 0, unit)

@@ -24,6 +24,7 @@ _BLOCK_ENTRIES = 2**20  # the least that is worth a thread
 _MOST_BLOCKS = 8
 _FAN_IN = 8
 _FIRST_ROWS = 64
+_NEARLY_CONSTANT = 0.01  # a range, as a share of the values, at which sums would lose two digits
 
 
 class DrawTable:
@@ -41,8 +42,8 @@ class DrawTable:
         self.streamed = not isinstance(numbers, np.ndarray)
         first = _floats(numbers[np.flatnonzero(self.log_prior > -np.inf)[:_FIRST_ROWS]])
         with np.errstate(all="ignore"):
-            origin = np.where(np.ptp(first, axis=0) < 0.01 * np.abs(first[0]), first[0], 0)
-        self.origin = np.append(origin, np.zeros(dummies))
+            is_far = np.ptp(first, axis=0) < _NEARLY_CONSTANT * np.abs(first[0])
+        self.origin = np.append(np.where(is_far, first[0], 0), np.zeros(dummies))
 
     def fold[Part](
         self,

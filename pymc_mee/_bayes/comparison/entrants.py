@@ -30,6 +30,7 @@ from pymc_mee._utils.typing import Array
 
 _CHECK_DRAWS = 1000
 _KS_ERRORS, _KS_FLOOR = 2.8, 0.1  # how far two samples of one posterior may lie apart
+_SINGLE = 1e-6  # relative: a few roundings to single precision
 
 
 class Prediction(NamedTuple):
@@ -206,7 +207,7 @@ class PosteriorEntrant:
 
 def same_observations(first: Array, second: Array) -> bool:
     """Whether two arrays are equal up to single precision, and missing in the same places."""
-    return first.shape == second.shape and np.allclose(first, second, 1e-6, 0, equal_nan=True)
+    return first.shape == second.shape and np.allclose(first, second, _SINGLE, 0, equal_nan=True)
 
 
 def _half_width(name: str, posterior: xr.DataTree, fits: Sequence[FitEntrant]) -> float:

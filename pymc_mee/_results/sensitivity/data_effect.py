@@ -34,6 +34,7 @@ _CHORDS = 64  # from draws of θ, on which jumps are sought
 _PROBE_NUMBERS = 2**19
 _COUPLING = 1e-5  # of terms, relative to their own changes
 _NEGLIGIBLE = 1e-13  # the probability of all the nodes that are left out
+_ROUNDING = 1e-13  # of the curve's values, which their differences inherit
 
 
 class Effect(NamedTuple):
@@ -224,7 +225,7 @@ class DataEffect:
         values = self._outputs(above, theta)
         change = values - self._outputs(below, theta)
         change = change[1:] - change[0]
-        allowed = _COUPLING * np.abs(change).sum(axis=0) + 1e-13 * np.abs(values).sum(axis=0)
+        allowed = _COUPLING * np.abs(change).sum(axis=0) + _ROUNDING * np.abs(values).sum(axis=0)
         if np.any(np.abs(change[0] - change[1:].sum(axis=0)) > allowed):
             raise ModelError(
                 f"Zeros in '{name}' keep parameters apart that any other value would couple, so "

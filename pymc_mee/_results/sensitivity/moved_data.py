@@ -17,6 +17,7 @@ from pymc_mee._utils.typing import Array
 
 _STEP = 1e-5  # of a central difference, relative to the entry or to the data's spread
 _SMALLEST = 1e-4  # entries below this share of that spread move as if they were that large
+_LEAST_STEP = 1e-12  # of an entry far from zero, so that rounding leaves four digits of the step
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class MovedData:
         size = np.abs(self.values)
         spread = (self.values.std() if np.ptp(self.values) else size.max()) or 1.0
         step = _STEP * np.where(size > 0, np.clip(size, _SMALLEST * spread, spread), spread)
-        step = np.maximum(step, 1e-12 * size)
+        step = np.maximum(step, _LEAST_STEP * size)
         # Zero may be the edge of the domain of data that are never negative.
         edge = (self.values == 0) & (self.values.min() == 0)
         self.above = self.values + np.where(edge, step / 100, step)

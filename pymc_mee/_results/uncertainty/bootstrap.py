@@ -20,7 +20,7 @@ from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._results.estimate.nearest import PointEstimate, point_estimate
 from pymc_mee._results.uncertainty.moments import moment_clusters
-from pymc_mee._results.uncertainty.stderr import Uncertainty, with_notes
+from pymc_mee._results.uncertainty.stderr import MOSTLY, Uncertainty, with_notes
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.arguments import check_share
 from pymc_mee._utils.errors import ConvergenceError, InfeasibleError, ModelError, TimeLimitError
@@ -221,9 +221,9 @@ def bootstrap(
     )
     stderr[is_scale > 0] = np.nan
     errors = uncertainty.errors(variables)
-    from_prior = errors.prior_share > 0.5
+    from_prior = errors.prior_share > MOSTLY
     if sandwich.effects:  # their part of the prior's share was added above
-        from_prior &= stderr**2 < 0.5 * errors.stderr**2
+        from_prior &= stderr**2 < (1 - MOSTLY) * errors.stderr**2
     notes = np.select([is_scale > 0, from_prior], [_HELD_FIXED, _MISSES_THE_PRIOR], "")
     return Bootstrap(
         layout.dataset(values, [DIM]),

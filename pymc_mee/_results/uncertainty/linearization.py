@@ -29,6 +29,7 @@ from pymc_mee._utils.typing import Array, Matrix
 
 _LEAST_NOISE = 1e-14  # of the stated sd; keeps the weight of a saturated row finite
 _MET = 1e-3  # of an exact balance's spread under P*: far more than the search for a curve leaves
+_SAME_NOISE = 1e-9  # relative: variances that differ only by rounding, and can share their factors
 
 
 class Response(NamedTuple):
@@ -148,7 +149,11 @@ class Linearization:
         rows = np.flatnonzero(self.curved & problem.noisy)
         variance = tilted.copy()
         variance[rows] = problem.noise.scale[rows] ** 2 / problem.weights[rows]
-        return self._tilted if np.allclose(variance, tilted, 1e-9, 0) else self._curvature(variance)
+        return (
+            self._tilted
+            if np.allclose(variance, tilted, _SAME_NOISE, 0)
+            else self._curvature(variance)
+        )
 
     @cached_property
     def leverage(self) -> Array:

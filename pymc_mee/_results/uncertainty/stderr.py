@@ -24,6 +24,7 @@ from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array, Matrix
 
+MOSTLY = 0.5  # a share of a variance that outweighs all the rest, and so earns a note
 FROM_PRIOR = "holds only if the truth resembles a draw from the prior"
 _FAR_PULL = 4  # errors; a truth that resembles a draw from the prior is hardly ever pulled so far
 PULLED = f"the prior pulls it by over {_FAR_PULL} errors, which the interval leaves out"
@@ -200,7 +201,7 @@ class Uncertainty:
         remarks = [
             *((text, involves(entries)) for text, entries in self._misfits),
             (UNMET, involves(self.linear.in_unmet_balances)),
-            (FROM_PRIOR, share > 0.5),
+            (FROM_PRIOR, share > MOSTLY),
             (PULLED, (pull**2 > _FAR_PULL**2 * variance) & (variance > 0)),
             (AT_BOUND, at_bound),
             (HELD, involves(self._behind(self.linear.binding))),
