@@ -17,20 +17,21 @@ import numpy as np
 import pandas as pd
 
 from pymc_mee._numerics.dual.dual import Balances, Dual
-from pymc_mee._numerics.dual.newton import minimize
+from pymc_mee._numerics.dual.newton import Status
 from pymc_mee._numerics.dual.terms import sparse_root
 from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds
 from pymc_mee._reweighting.predictions import Predictions, Rows
+from pymc_mee._reweighting.solve import descents
 from pymc_mee._reweighting.table import DrawTable
 from pymc_mee._reweighting.term import DrawTerm
-from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.errors import ConvergenceError, ModelError
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.user_data import as_array, as_floats, in_memory
 from pymc_mee._utils.weights import effective_size
 
 _UNCHANGED = 1e-7  # in the balances' units: the means of a table that nobody has edited
-_MOST_STEPS = 50  # towards the weights that nothing holds back, which an error needs only roughly
+_ROUGHLY = 1e-4  # the residual of the weights that nothing holds back, which serve only an error
 _HELD_NUMBERS = 2**23  # of the values at one time
 
 
@@ -68,8 +69,7 @@ def weighted_means(
     noise_root = sparse_root(balances.noise, solved.multipliers / balances.weights)
     unheld = weights
     if np.any(((own_balances.weights < 1) | bool(solved.bounds)) & (balances.noise.scale > 0)):
-        free = Dual(balances, [plain])
-        unheld = plain.weights(minimize(free.at(free.origin()), _MOST_STEPS).point.terms[0].eta)
+        unheld = _unheld_weights(balances, plain)
     # Residuals are smaller than errors, by the degrees of freedom that the balances took.
     size, count = effective_size(weights), len(np.unique(groups[weights > 0]))
     fitted = min(curvature.leverage().sum(), np.count_nonzero(solved.multipliers))
@@ -96,6 +96,17 @@ def weighted_means(
         variance = inflation * np.array(variance) + np.sum((noise_root.T @ slopes) ** 2, axis=0)
         found[chunk] = np.transpose([means, np.sqrt(variance + bias**2)])
     return pd.DataFrame(found, source.names, ["estimate", "stderr"])
+
+
+def _unheld_weights(balances: Balances, term: DrawTerm) -> Array:
+    """Return the weights that meet the balances without bounds."""
+    for descent, weights in descents(Dual(balances, [term]), term, _ROUGHLY):
+        if descent.status is Status.CONVERGED:
+            return weights
+    raise ConvergenceError(
+        "The errors need the weights at the default `entropy_weight` and without `bounds`, which "
+        "did not converge. Try wider noise. The means alone are `weights @ values`."
+    )
 
 
 def _groups(cluster: Any, rows: Rows, weights: Array) -> Array:

@@ -380,6 +380,13 @@ def test_intervals_count_what_bounds_keep_from_noisy_targets():
         assert 0.5 < (0.6 - estimate) / stderr < 1.96
 
 
+def test_no_error_rests_on_a_bias_that_did_not_converge(monkeypatch):
+    draws, result = held_by_bounds(0)
+    monkeypatch.setattr(solve, "_MOST_STEPS", 1)
+    with pytest.raises(mee.ConvergenceError, match="without `bounds`"):
+        result.average(draws[:, 0])
+
+
 @pytest.mark.parametrize("rule", ["auto", "cv"])
 def test_the_search_for_a_weight_ends_soon_where_bounds_keep_chi2_high(rule, monkeypatch):
     weights, minimize = [], solve.minimize
