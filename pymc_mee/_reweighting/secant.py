@@ -22,6 +22,7 @@ _STEPS_ON_LEVELS = 80  # a pass over codes costs next to nothing beside a Hessia
 _ABOVE_EDGE = 1.3  # the margin by which a factor must clear the edge
 _LEAST_SD, _LEAST_OWN = 1e-5, 1e-8  # of a row's unit, and of its variance: they bound a first step
 _ROUNDING = 1e-14  # of a correlation: all that remains once the factors explain everything
+_NEW_CURVATURE = 0.05  # a smaller share of a step's, off the last one's line, may be only H's drift
 
 
 class SecantSteps:
@@ -44,7 +45,7 @@ class SecantSteps:
                 move @ self._proposed < _OVERSHOT * self._proposed @ self._proposed
             )
             if move @ turn > 0:
-                self._pairs.append((move, turn))
+                self._pairs.append(self._conjugate(move, turn))
                 self._travelled += move @ turn
         self._errors.append(float(np.linalg.norm(point.imbalance)))
         is_patient = self._term.table.levels and len(self._errors) < _STEPS_ON_LEVELS
@@ -58,6 +59,16 @@ class SecantSteps:
         change = -self._inverse_times(self._base, point.gradient)
         self._last, self._proposed = point, change
         return Step(point.dual.lift(change), -float(change @ point.gradient), self._base)
+
+    def _conjugate(self, move: Array, turn: Array) -> tuple[Array, Array]:
+        """Return the pair as if the last line search had been exact, as conjugate gradients' is."""
+        if not self._pairs:
+            return move, turn
+        last_move, last_turn = self._pairs[-1]
+        share = (move @ last_turn + turn @ last_move) / (2 * last_move @ last_turn)
+        own_move, own_turn = move - share * last_move, turn - share * last_turn
+        is_new = own_move @ own_turn > _NEW_CURVATURE * move @ turn
+        return (own_move, own_turn) if is_new else (move, turn)
 
     def _is_slow(self) -> bool:
         """Whether the steps that remain at the present rate cost more than the exact Hessian."""
