@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from pymc_mee._utils.matrices import dot
 from pymc_mee._utils.typing import Array, Matrix
 
 _LONG_ROW = 2**13  # entries, over which a broadcast runs at full speed
@@ -140,7 +141,7 @@ def scatter(rows: Chunk, mean: Array, weights: Array) -> Array:
     """Return Σ weight · (row − mean)(row − mean)ᵀ."""
     if not isinstance(rows, Coded):
         scaled = deviations(rows, mean, weights)
-        return scaled.T @ scaled
+        return dot(scaled.T, scaled)
     split, levels = rows.numbers.shape[1], rows.levels
     centred = Coded(rows.numbers - mean[:split], levels)
     gram, shift = np.empty((len(mean), len(mean))), np.append(np.zeros(split), mean[split:])
@@ -162,10 +163,10 @@ def even_moments(rows: Chunk, mean: Array, of_squares: Array, of_fourths: Array)
     if not isinstance(rows, Coded):
         powers = _centred(rows, mean)
         np.square(powers, out=powers)
-        second = [weights @ powers for weights in of_squares]
+        second = [dot(weights, powers) for weights in of_squares]
         if len(of_fourths):
             np.square(powers, out=powers)
-        return np.array([*second, *(weights @ powers for weights in of_fourths)])
+        return np.array([*second, *(dot(weights, powers) for weights in of_fourths)])
     split, levels = rows.numbers.shape[1], rows.levels
     height, own = levels.dummies.max(axis=0).toarray().ravel(), mean[split:]
     found = []

@@ -13,11 +13,11 @@ import numpy as np
 
 from pymc_mee._reweighting.chunk import Chunk, Coded, Levels, as_dense
 from pymc_mee._utils.indexing import compact
-from pymc_mee._utils.matrices import runs
+from pymc_mee._utils.matrices import dot, runs
 from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
-_CHUNK_ENTRIES = 2**17  # stays in cache between two products
+_CHUNK_ENTRIES = 2**18  # stays in cache between two products, and outweighs the calls around them
 _COLUMN_RUN = 512  # the fewest rows in a chunk of a table that is stored by column
 _CODED_RUN = 2**16  # and of one with categories, each of whose chunks costs a few sparse products
 _BLOCK_ENTRIES = 2**20  # the least that is worth a thread
@@ -90,11 +90,11 @@ class DrawTable:
 
     def times(self, vectors: Array) -> Array:
         """Return ``(rows − origin) @ vectors``."""
-        return self.by_row(lambda rows, _: rows @ vectors)
+        return self.by_row(lambda rows, _: dot(rows, vectors))
 
     def weighted_sums(self, weights: Array) -> Array:
         """Return ``weights.T @ (rows − origin)``."""
-        return self.fold(lambda rows, own: own.T @ rows, operator.iadd, beside=weights)
+        return self.fold(lambda rows, own: dot(own.T, rows), operator.iadd, beside=weights)
 
     def with_columns(self, index: Array) -> "DrawTable":
         """Return some columns, given in rising order."""
@@ -161,7 +161,8 @@ class DrawTable:
 def _floats(rows: Any) -> Array:
     """Return rows in memory, with NaN where they are masked."""
     rows = rows if isinstance(rows, np.ndarray) else rows.compute()
-    return np.ma.filled(rows.astype(float, copy=False), np.nan)
+    rows = rows.astype(float, copy=False)
+    return rows.filled(np.nan) if isinstance(rows, np.ma.MaskedArray) else rows
 
 
 @np.errstate(all="ignore")

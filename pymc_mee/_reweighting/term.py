@@ -12,6 +12,7 @@ from pymc_mee._numerics.dual.factorizations import covariance_root, gram_rows
 from pymc_mee._numerics.dual.terms import Term, TermMoments
 from pymc_mee._reweighting.chunk import Chunk, as_dense, deviations, even_moments, scatter
 from pymc_mee._reweighting.table import DrawTable
+from pymc_mee._utils.matrices import dot
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
@@ -168,7 +169,7 @@ class DrawTerm(Term):
 
 
 def _log_weights(eta: Array | None, rows: Chunk, log_prior: Array) -> Array:
-    return log_prior if eta is None else log_prior - rows @ eta
+    return log_prior if eta is None else log_prior - dot(rows, eta)
 
 
 def _exp_in_place(log_weights: Array) -> Array:
@@ -181,7 +182,7 @@ def _sums(eta: Array | None, eager: bool, keep: bool, rows: Chunk, log_prior: Ar
     log_weights = _log_weights(eta, rows, log_prior)
     top = max(log_weights.max(), -1e300)
     weights = _exp_in_place(log_weights - top)
-    total, weighted = weights.sum(), weights @ rows
+    total, weighted = weights.sum(), dot(weights, rows)
     gram = scatter(rows, weighted / max(total, 1), weights) if eager else None
     return _Sums(top, total, weighted, gram, [log_weights] if keep else [])
 

@@ -67,6 +67,18 @@ def thread_runs(matrix: Array) -> list[slice]:
     return list(runs(len(matrix), -(-len(matrix) // pieces))) if len(matrix) else [slice(0, 0)]
 
 
+def dot(left: Matrix, right: Matrix) -> Array:
+    """Return ``left @ right`` and let other threads run meanwhile.
+
+    `@` holds the interpreter's lock for any result of up to 500 entries, however long it takes.
+    `np.dot` does not, but would copy a strided operand.
+    """
+    is_plain = isinstance(left, np.ndarray) and isinstance(right, np.ndarray)
+    return (
+        np.dot(left, right) if is_plain and left.flags.forc and right.flags.forc else left @ right
+    )
+
+
 def times_columns(matrix: Matrix, columns: Array) -> Array:
     """Return ``matrix @ columns``, on threads if the matrix is large."""
     if not isinstance(matrix, np.ndarray) or matrix.size < 2 * _THREAD_NUMBERS:

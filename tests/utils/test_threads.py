@@ -1,3 +1,6 @@
+import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,3 +31,18 @@ def test_threads_change_neither_the_answer_nor_the_users_limit(monkeypatch):
         assert blas_threads() == before
     for fit in fits:
         np.testing.assert_allclose(fit.multipliers["y"], serial, atol=1e-9)
+
+
+def test_a_long_product_with_a_small_result_lets_other_threads_run():
+    rows, woken = np.ones((200_000, 10)), threading.Event()
+    other = threading.Timer(0.02, woken.set)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that only the product can let go of the lock
+    try:
+        other.start()
+        end = time.monotonic() + 10
+        while (gram := matrices.dot(rows.T, rows)).all() and not woken.is_set():
+            assert time.monotonic() < end
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_array_equal(gram, len(rows))

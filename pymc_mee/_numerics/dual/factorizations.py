@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import linalg
 
-from pymc_mee._utils.matrices import runs, thread_runs, times_columns
+from pymc_mee._utils.matrices import dot, runs, thread_runs, times_columns
 from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
@@ -76,7 +76,7 @@ class Ridge:
             gram, block, weight = np.zeros((len(scale),) * 2), matrix[run], np.sqrt(precision[run])
             for rows in row_chunks(len(block), len(scale), gram_rows(len(scale))):
                 weighted = block[rows] * weight[rows, None]
-                gram += weighted.T @ weighted
+                gram += dot(weighted.T, weighted)
             return gram
 
         gram = sum(on_threads(part, thread_runs(matrix))) * scale * scale[:, None]
@@ -99,7 +99,7 @@ class Ridge:
         """Return Qᵀ W rhs."""
 
         def part(run: slice) -> Array:
-            return (self._precision[run, None] * rhs[run]).T @ self._matrix[run]
+            return dot((self._precision[run, None] * rhs[run]).T, self._matrix[run])
 
         pulled = np.sum(on_threads(part, thread_runs(self._matrix)), axis=0).T
         return self.whiten(self._scale[:, None] * pulled)

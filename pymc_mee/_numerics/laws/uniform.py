@@ -17,6 +17,8 @@ from pymc_mee._numerics.laws.base import CubeMap, Tilted
 from pymc_mee._numerics.laws.cube_maps import BoxMap
 from pymc_mee._numerics.laws.family import FamilyLaw, quietly
 from pymc_mee._utils.indexing import compact
+from pymc_mee._utils.matrices import runs
+from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
 # Below this |u| the closed forms cancel, and the series is exact to rounding.
@@ -26,7 +28,8 @@ _QUANTILE_SERIES_LIMIT = 1e-4  # likewise for |η|·width in the quantile, whose
 _LOG_MGF = (1 / 6, -1 / 180, 1 / 2835, -1 / 37800, 1 / 467775, -691 / 3831077250)
 _SLOPE = tuple(2 * k * term for k, term in enumerate(_LOG_MGF, 1))
 _CURVATURE = tuple((2 * k - 1) * term for k, term in enumerate(_SLOPE, 1))
-_CHUNK = 8192  # entries whose temporaries stay in the cache
+_CHUNK = 2**15  # entries whose temporaries stay in the cache, and keep a thread busy
+_THREADED = 2**18  # entries, from which threads gain more than they cost to start
 
 
 def _polynomial(x: Any, coefficients: tuple[float, ...]) -> Any:
@@ -130,8 +133,10 @@ def inverse_cdf(q: Any, eta: Any, lower: Any, upper: Any, xp: Any = np) -> Any:
     return xp.clip(xp.where(eta < 0, upper - distance, lower + distance), lower, upper)
 
 
-def _chunk_moments(u: Array) -> tuple[Array, Array, Array]:
+def _chunk_moments(u: Array) -> tuple[Any, Any, Any]:
     """Return `_standard_moments`, evaluating the series only where it is used."""
+    if not (u[0] or u.any()):  # as where every descent starts
+        return _series(0.0)
     small = np.flatnonzero(np.abs(u) < _SERIES_LIMIT)
     if len(small) == len(u):
         return _series(u)
@@ -160,21 +165,24 @@ class Uniform(FamilyLaw):
 
     @quietly
     def tilt(self, eta: Array) -> Tilted:
-        flat = np.ravel(eta)
+        flat, widths = np.ravel(eta), self._half_width
         log_mgfs, means, variances = result = np.empty((3, flat.size))
-        # A period is a whole number of rows, so one run of half-widths serves every period.
-        period, widths = _CHUNK, self._half_width
-        if len(widths) > 1:
-            widths = np.tile(widths, rows) if (rows := _CHUNK // self.size) > 1 else widths
-            period = len(widths)
-        for first in range(0, flat.size, period):
-            end = min(first + period, flat.size)
-            for start in range(first, end, _CHUNK):
-                stop = min(start + _CHUNK, end)
-                half = widths[start - first : stop - first]
-                log_mgfs[start:stop], slope, curvature = _chunk_moments(flat[start:stop] * half)
-                np.multiply(slope, -half, out=means[start:stop])
-                np.multiply(curvature, half * half, out=variances[start:stop])
+        if len(widths) > 1 and flat.size > self.size:
+            # Enough rows of them for a chunk that starts anywhere in the first.
+            widths = np.tile(widths, min(flat.size, _CHUNK) // self.size + 2)
+
+        def fill(run: slice) -> None:
+            own = flat[run]
+            half = widths[run.start % self.size :][: len(own)] if len(widths) > 1 else widths
+            log_mgfs[run], slope, curvature = _chunk_moments(own * half)
+            np.multiply(slope, -half, out=means[run])
+            np.multiply(curvature, half * half, out=variances[run])
+
+        pieces = list(runs(flat.size, _CHUNK))
+        if flat.size < _THREADED:
+            list(map(fill, pieces))
+        else:
+            on_threads(fill, pieces)
         return Tilted(*result.reshape(3, *np.shape(eta)))
 
     @quietly

@@ -4,6 +4,7 @@ import pytensor
 import pytensor.tensor as pt
 import pytest
 from scipy import stats
+from threadpoolctl import threadpool_limits
 
 from pymc_mee._numerics.laws import Uniform, uniform
 
@@ -28,11 +29,13 @@ def test_moments_hold_from_zero_to_huge_tilts():
     np.testing.assert_allclose(np.squeeze(Uniform(4, 6).tilt(TILTS[:, None])), EXACT, rtol=1e-12)
 
 
-@pytest.mark.parametrize("shape", [(20_001,), (7001, 3), (2, 9001), (3, 2, 5000), (4, 0)])
+@pytest.mark.parametrize("shape", [(300_001,), (30_001, 3), (2, 40_001), (5, 3, 5000), (4, 0)])
 def test_chunks_line_up_with_each_entrys_width(shape):
     rng = np.random.default_rng(0)
     eta, half = rng.normal(size=shape), rng.uniform(0.5, 2, shape[-1])
-    np.testing.assert_allclose(Uniform(-half, half).tilt(eta).mean, uniform.mean(eta, half))
+    with threadpool_limits(2, user_api="blas"):
+        found = Uniform(-half, half).tilt(eta).mean
+    np.testing.assert_allclose(found, uniform.mean(eta, half))
 
 
 def test_graphs_have_the_right_gradients():
