@@ -81,6 +81,9 @@ def test_spread_that_is_no_power_of_its_variable(effects):
         lambda m, s: pm.Uniform("z", -s + m, m - s + 2 * s, shape=8),
         lambda m, s: pm.Uniform("z", m - pt.sqrt(s**2), pt.sqrt(s**2) + m, shape=8),
         lambda m, s: pm.Uniform("z", (x := pm.Data("x", np.ones(8))) * m - s, s + x * m),
+        lambda m, s: pm.Uniform("z", -s * (x := pm.Data("x", np.ones(8))) + m, m + x * s),
+        lambda m, s: pm.Uniform("z", (m - s) * (x := pm.Data("x", np.ones(8))), x * m + x * s),
+        lambda m, s: pm.Uniform("z", -s / (x := pm.Data("x", np.ones(8))) + m, m + s / x),
         lambda m, s: m + pm.Uniform("z", (-s)[None, None], s[None, None], shape=(8, 1))[:, 0],
     ],
 )
@@ -94,6 +97,17 @@ def test_a_uniform_about_a_level_is_a_stretch(effects):
 
     expected = answers(lambda m, s: m + s * pm.Uniform("z", -1, 1, shape=8))
     assert_allclose(answers(effects), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_half_width_may_also_spread_the_centre():
+    def scale(effects):
+        with pm.Model():
+            s = pm.HalfNormal("s", 3)
+            pm.Normal("y", effects(s * pm.Normal("m"), s)[GROUP], 0.4, observed=Y)
+            return mee.fit().scales["s"]
+
+    expected = scale(lambda m, s: m + s * pm.Uniform("z", -1, 1, shape=8))
+    assert_allclose(scale(lambda m, s: pm.Uniform("z", m - s, m + s, shape=8)), expected, rtol=1e-4)
 
 
 def test_bounds_that_mirror_each_other_only_on_these_data_keep_their_centre():
