@@ -1,6 +1,6 @@
 """An observed variable, and the rows that it gives the problem."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +26,7 @@ class Observation:
     likelihood: Likelihood | None = None
     weights: Array | None = None  # by which its log likelihood is multiplied
     instruments: Instruments | None = None  # with them, its rows are moments
+    weight_data: Sequence[str] = ()  # by name, as a logp may close over the user's own variables
 
     @property
     def unit_shape(self) -> Shape:

@@ -130,28 +130,28 @@ def outcome_law(
 
 def without_weights(
     rv: Variable, values: Array, evaluate: Evaluate
-) -> tuple[Variable, Array | None]:
-    """Return the distribution inside a `CustomDist`, and any weights on its logp."""
+) -> tuple[Variable, Array | None, list[str]]:
+    """Return the distribution inside a `CustomDist`, any weights on its logp, and their data."""
     node = rv.owner
     if not isinstance(node.op, CustomSymbolicDistRV):
-        return rv, None
+        return rv, None, []
     graph = node.op.fgraph.unfreeze()
     inputs = dict(zip(graph.inputs, node.inputs, strict=True))
     [inner] = replaced([graph.outputs[rv.index]], inputs)
     inner.name, value = rv.name, rv.type()
     if family_of(inner).likelihood is None:
-        return rv, None
+        return rv, None, []
     own, plain = (_unbroadcast(pm.logp(x, value, warn_rvs=False)) for x in (rv, inner))
     if equal_computations([own], [plain]):
-        return inner, None
+        return inner, None, []
     factors = own.owner.inputs if is_elementwise(own.owner, ps.Mul) else []
     weights = [x for x in factors if not equal_computations([_unbroadcast(x)], [plain])]
     if len(factors) - len(weights) != 1 or value in sources(weights) or random_sources(weights):
-        return rv, None
+        return rv, None, []
     found = flatten(evaluate([pt.mul(*weights)])[0], values.shape, f"The weight of '{rv.name}'")
     if not np.all((found >= 0) & (found < np.inf) | np.isnan(values.ravel())):
         raise ModelError(f"The weights of '{rv.name}' must be finite and not negative.")
-    return inner, found.reshape(values.shape)
+    return inner, found.reshape(values.shape), [x.name for x in sources(weights) if x.name]
 
 
 def _unbroadcast(x: Variable) -> Variable:

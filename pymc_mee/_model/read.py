@@ -163,9 +163,11 @@ def _read_observation(
             "Balance as its `noise`."
         )
     known = partial(evaluate, givens=stand_ins)
-    rv, weights = without_weights(rv, values, known)
+    rv, weights, weight_data = without_weights(rv, values, known)
     if likelihood := read_outcome(rv, values, known, weights is not None):
-        return Observation(rv, likelihood.curve, values, None, data, likelihood, weights)
+        return Observation(
+            rv, likelihood.curve, values, None, data, likelihood, weights, weight_data=weight_data
+        )
     if isinstance(rv.owner.op, AutoRegressiveRV):
         rv, weights = as_regression(rv, data, values)
     mu, noise = read_likelihood(rv, np.isnan(values))

@@ -54,3 +54,20 @@ def test_what_moves_the_likelihood_itself_is_refused():
             fit.sensitivity(name)
     with pytest.raises(mee.ModelError, match="cloglog link"):
         fit_of(lambda m: pm.Poisson("y", pt.softplus(m), observed=COUNTS)).sensitivity("x")
+
+
+@pytest.mark.parametrize("is_passed", [True, False])
+def test_a_predictor_that_is_also_a_weight_is_refused(is_passed):
+    def weighted(m):
+        size = pm.Data("size", 1 + X**2)
+
+        def logp(value, mu, passed):
+            return (passed if is_passed else size) * pm.logp(pm.Poisson.dist(mu), value)
+
+        def dist(mu, _, size):
+            return pm.Poisson.dist(mu, size=size)
+
+        pm.CustomDist("y", size * pt.exp(m), size, dist=dist, logp=logp, observed=COUNTS)
+
+    with pytest.raises(mee.ModelError, match=r"no derivative in 'size'.* offers 'x'\.$"):
+        fit_of(weighted).sensitivity("size")

@@ -214,13 +214,15 @@ def _require_predictors(estimation: Estimation, names: Sequence[str]) -> None:
     free = sources(x for own in observations.values() for x in (own.rv, own.source)) - sources(
         fixed
     )
-    allowed = [name for name, tensor in description.data.items() if tensor in free]
+    weights = {name for own in observations.values() for name in own.weight_data}
+    allowed = [name for name, x in description.data.items() if x in free and name not in weights]
     allowed += [name for name in observations if name not in description.likelihoods]
     if refused := [name for name in names if name not in allowed]:
         raise ModelError(
             f"There is no derivative in '{refused[0]}': of a likelihood that is no mean plus "
-            "noise, only the predictors and priors may move. Hold those in a pm.Data, and pass "
-            f"its name. This model offers {', '.join(map(repr, allowed)) or 'none'}."
+            "noise, only the predictors and priors may move, and not its weights or dispersion. "
+            "Hold the predictor in a pm.Data that serves nothing else, and pass its name. "
+            f"This model offers {', '.join(map(repr, allowed)) or 'none'}."
         )
 
 
