@@ -47,7 +47,7 @@ def alpha(result):
 
 
 @pytest.mark.parametrize("correlation", [0, 0.8])
-def test_auto_is_the_discrepancy_principle_of_a_ridge_regression(correlation):
+def test_auto_goes_four_times_past_the_flank_of_a_ridge_regression(correlation):
     covariance = SIGMA**2 * float(correlation) ** LAGS
     root = np.linalg.cholesky(covariance)
     y = BLUR @ TRUTH + root @ np.random.default_rng(1).normal(size=ROWS)
@@ -56,9 +56,24 @@ def test_auto_is_the_discrepancy_principle_of_a_ridge_regression(correlation):
     mean = np.linalg.solve(design.T @ design + alpha(result) * np.eye(len(GRID)), design.T @ white)
     np.testing.assert_allclose(result.mean["f"], mean, atol=1e-8)
     greatest, _ = result._estimation.weight.path[-1]
-    hat = design @ np.linalg.solve(design.T @ design + np.eye(len(GRID)) / greatest, design.T)
-    level = np.sum((white - hat @ white) ** 2) + 0.8 * np.trace(hat)
-    assert np.sum((white - design @ mean) ** 2) == pytest.approx(level, rel=0.01)
+
+    def hat(alpha):
+        return design @ np.linalg.solve(design.T @ design + alpha * np.eye(len(GRID)), design.T)
+
+    least, flank = (
+        np.sum((white - hat(x) @ white) ** 2) for x in (1 / greatest, 4 * alpha(result))
+    )
+    assert (flank - least) / np.trace(hat(1 / greatest)) == pytest.approx(3, rel=0.025)
+
+
+@pytest.mark.parametrize("signal", [2.5, 3.4])
+def test_a_weak_signal_is_still_fitted_as_well_as_the_truth_would(signal):
+    group = np.arange(400) // 10
+    y = np.resize([1.0, -1.0], 400) + np.sqrt(signal / 10)
+    with pm.Model():
+        pm.Normal("y", pm.Normal("f", shape=40)[group], 1, observed=y)
+        result = mee.fit(entropy_weight="auto")
+    assert float(((y - result.fitted["y"]) ** 2).sum()) == pytest.approx(400 + 40, abs=1)
 
 
 def test_auto_meets_the_count_of_rows_where_all_could_be_fitted():
@@ -77,7 +92,8 @@ def test_noise_that_happens_to_be_large_is_not_fitted():
         result = mee.fit(entropy_weight="auto")
     least = np.polyfit(x, y, 1, full=True)[1][0] / 0.01
     chi2 = float(((y - result.fitted["y"]) ** 2).sum()) / 0.01
-    assert chi2 == pytest.approx(least * (1 + 0.8 * 2 / 50), abs=0.1)
+    # The excess of χ² is 3 d variances on the flank, and falls with the square of the weight.
+    assert chi2 - least == pytest.approx(3 * 2 * least / 50 / 4**2, rel=0.1)
 
 
 def test_cv_comes_within_half_an_sd_of_the_least_error_of_real_refits():
@@ -199,11 +215,12 @@ def counted(exposure):
     return model, counts
 
 
-def test_large_counts_are_fitted_to_a_deviance_of_one_each():
+def test_large_counts_are_fitted_about_as_well_as_by_the_truth():
     model, counts = counted(200)
     result = mee.fit(model, entropy_weight="auto")
     deviance = 2 * special.kl_div(counts, 200 * BLUR @ result.mean["f"].values).sum()
-    assert 0.99 * ROWS < deviance < ROWS + 2 * np.sqrt(2 * ROWS)
+    of_truth = 2 * special.kl_div(counts, 200 * BLUR @ TRUTH).sum()
+    assert of_truth - 2 * np.sqrt(2 * ROWS) < deviance < of_truth
     assert np.abs(result.mean["f"] - TRUTH).sum() < 0.15 * TRUTH.sum()
 
 

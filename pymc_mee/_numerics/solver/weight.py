@@ -6,7 +6,9 @@ the least w whose score comes down to a level:
 
 - "auto" is Morozov's discrepancy principle: fit as well as the truth would. The truth's χ² is about
   r, and more exactly χ²_min + d, where the best fit has d degrees of freedom. The first serves
-  where so much can be fitted that χ² falls far below r.
+  where so much can be fitted that χ² falls far below r. Near χ²_min + d the curve is so flat that
+  the noise decides where it crosses. So, as in the χ² kink (Bergeron and Tremblay), w is also at
+  least a fixed multiple of one on the flank above, which the signal decides.
 - "cv" scores the residuals of leaving out one row at a time, to first order, and allows half a
   standard error above the least score.
 
@@ -35,7 +37,7 @@ FEWEST_SPARE = 5  # residual degrees of freedom that can show the size of the no
 _MOST_RUNGS = 60
 _FAR = 30.0  # a χ² of this many times r is left by two decades at a time
 _PLAUSIBLE = 3.0  # sds of χ² from r; a plateau above that may hide a further fall
-_SHORT = 0.8  # of d: the whole of it smooths too much, and half now and then fits the noise
+_FLANK, _ONWARD = 3.0, 4.0  # a χ² of so many d above χ²_min, and the best w over the w there
 _LEVEL = 0.1  # a fall in χ² over a decade, in its sds, that counts as none
 _PATIENCE, _PLATEAU = 2.0, 16.0  # decades without gain: of fitting noise, and of fitting nothing
 # Among this many rows, a score that has risen by this many rows' worth will not fall again, and
@@ -183,17 +185,13 @@ def first_rung(solve_at: SolveAt, variance: Array, sd: Array) -> Rung:
 
 def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Rung]:
     """Return the weight that a rule chooses, and the solution there."""
-    count, score = first.count, attrgetter("chi2" if rule == AUTO else "left_out")
+    score = attrgetter("chi2" if rule == AUTO else "left_out")
     if rule == AUTO:
         rungs = _climb_to_least_chi2(solve_at, first)
-        least, level = min(map(score, rungs)), float(count)
-        if not _is_overfitted(rungs[-1]):
-            fitted = max(count - rungs[-1].spare.sum(), 1)
-            level = least + _SHORT * fitted * _understated(least, count)
+        chosen, level = _by_discrepancy(solve_at, rungs)
     else:
         rungs = _climb_past_least(solve_at, first, score, 0.5)
-        least = min(map(score, rungs))
-        level = least * (1 + _ALLOWANCE * np.sqrt(2 / count))
+        count, least = first.count, min(map(score, rungs))
         if least > max(
             _UNPREDICTED * min(x.chi2 for x in rungs), _UNPREDICTED * count, score(first) / 2
         ):
@@ -201,6 +199,35 @@ def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Ru
                 "Cross-validation cannot choose the entropy's weight here: no observation predicts "
                 f'another, so it would ignore them all. Use entropy_weight="{AUTO}".'
             )
+        level = least * (1 + _ALLOWANCE * np.sqrt(2 / count))
+        chosen = _crossing(solve_at, rungs, score, level)
+    path, weight = sorted((float(x.weight), score(x)) for x in rungs), float(chosen.weight)
+    return Weight(weight / (1 + weight), weight, rule, tuple(path), float(level)), chosen
+
+
+def _by_discrepancy(solve_at: SolveAt, rungs: list[Rung]) -> tuple[Rung, float]:
+    """Return the choice of "auto" on a ladder that ends at the best fit, and its level."""
+    first, best, chi2 = rungs[0], rungs[-1], attrgetter("chi2")
+    if _is_overfitted(best):
+        return _crossing(solve_at, rungs, chi2, best.count), best.count
+    least = min(map(chi2, rungs))
+    excess = max(best.count - best.spare.sum(), 1) * _understated(least, best.count)
+    flank = _crossing(solve_at, rungs, chi2, least + _FLANK * excess)
+    if flank is not first:
+        onward = best
+        if (weight := _ONWARD * flank.weight) < best.weight:
+            rungs.append(onward := solve_at(weight, flank))
+        if onward.chi2 <= least + excess:
+            return onward, onward.chi2
+    return _crossing(solve_at, rungs, chi2, least + excess), least + excess
+
+
+def _crossing(
+    solve_at: SolveAt, rungs: list[Rung], score: Callable[[Rung], float], level: float
+) -> Rung:
+    """Return the fit of least weight whose score is down to a level, and add the trials."""
+    rungs.sort(key=attrgetter("weight"))
+    least = min(map(score, rungs))
 
     def height(value: float) -> float:
         return np.log(max(value - least, 0) + _INSET * (level - least))
@@ -216,8 +243,7 @@ def choose_weight(rule: str, solve_at: SolveAt, first: Rung) -> tuple[Weight, Ru
         weight = low.weight * (high.weight / low.weight) ** share
         rungs.append(trial := solve_at(weight, low if share < 0.5 else high))
         low, high = (trial, high) if score(trial) > level else (low, trial)
-    path, weight = sorted((float(x.weight), score(x)) for x in rungs), float(high.weight)
-    return Weight(weight / (1 + weight), weight, rule, tuple(path), float(level)), high
+    return high
 
 
 def best_fit(solve_at: SolveAt, first: Rung) -> Rung:
