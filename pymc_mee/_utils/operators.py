@@ -129,6 +129,11 @@ class Operator:
             return np.eye(self.shape[0]) @ self
         return np.ascontiguousarray(self @ np.eye(self.shape[1]))
 
+    @property
+    def is_thin_at_hand(self) -> bool:
+        """Whether there is a `thin` matrix that takes no further products to write out."""
+        return (self.stored is not None or "thin" in vars(self)) and self.thin is not None
+
     @cached_property
     def thin(self) -> Matrix:
         """The matrix as a sparse array, or None if its factors would be out of reach."""
@@ -163,9 +168,14 @@ def is_narrow(columns: int, width: float) -> bool:
     return bool(columns * width**2 <= _BAND_WORK)
 
 
+def is_iterative(design: Matrix) -> bool:
+    """Whether each solve takes an iteration of its own, as factors are out of reach."""
+    return isinstance(design, Operator) and not design.is_factorable
+
+
 def require_factors(design: Matrix, subject: str) -> None:
     """Refuse what would take an iterative solve for each row or for each unknown."""
-    if isinstance(design, Operator) and not design.is_factorable:
+    if is_iterative(design):
         raise _matrix_needed_error(subject, design.shape)
 
 

@@ -29,6 +29,7 @@ STEP, DRAW, _PRECISE = 0.1, 0.01, 1e-6
 _QUADRATURE = _PRECISE**0.75  # looser, as a log determinant errs by about the residual's square
 _EXACT_UNIT = 1e-4  # the variance, as a share of its row's, that is the unit of an exact balance
 _MOST_ITERATIONS, _BEFORE_FACTORS = 5000, 1000
+_ROWS_PER_ITERATION = 8  # of a thin matrix, whose factors cost about that many iterations
 _MANY = 16  # right-hand sides or exact balances, for which factors are quicker if they can be had
 _TINY, _EDGE = 1e-300, 1e-12  # keep a logarithm finite, and a mean leverage off 0 and 1
 _SURE = 50  # log odds past which a leverage is nearer than `_EDGE` to 0 or 1
@@ -268,6 +269,8 @@ class OperatorCurvature(Curvature):
             return product
 
         most = _BEFORE_FACTORS if matrix.is_factorable else _MOST_ITERATIONS
+        if matrix.is_thin_at_hand:
+            most = min(most, max(_BEFORE_FACTORS, min(matrix.shape) // _ROWS_PER_ITERATION))
         run = conjugate_gradients(times, rhs, allowed, most)
         if not (run.converged or matrix.is_factorable) and self._thin is None:
             raise ConvergenceError(

@@ -26,6 +26,7 @@ _COLUMNS_AT_ONCE = 256
 _FULL = 0.1  # the share of filled entries from which sparse factors save nothing
 _CONVERGED = 1e-13  # the relative residual at which iteration is as good as factors
 _SAMPLED = 200_000  # entries of the first rows, which show whether a pattern is an arrowhead
+_ORDERING_WORK = 1000  # steps of an ordering for each entry, which take as long as the factors
 _THICK = 4  # entries in a mean row and column, from which a Gram matrix outgrows its root
 
 
@@ -72,7 +73,11 @@ class SparseGram:
         if self._size < _SMALL or (self._size <= _LARGEST_DENSE and self._fills_in):
             lu = linalg.lu_factor(self._matrix.toarray(), overwrite_a=True, check_finite=False)
             return partial(linalg.lu_solve, lu, check_finite=False), np.diag(lu[0])
-        factors = splu(sparse.csc_array(self._matrix), permc_spec="COLAMD", diag_pivot_thresh=0)
+        # Minimum degree fills in far less, but its time grows with the square of a full column.
+        matrix = sparse.csc_array(self._matrix)
+        is_quick = int(np.diff(matrix.indptr).max()) ** 2 <= _ORDERING_WORK * matrix.nnz
+        order = "MMD_AT_PLUS_A" if is_quick else "COLAMD"
+        factors = splu(matrix, order, diag_pivot_thresh=0, options={"SymmetricMode": is_quick})
         return factors.solve, factors.U.diagonal()
 
     def solve(self, rhs: Array) -> Array:

@@ -24,7 +24,7 @@ from pymc_mee._results.estimate.nearest import PointEstimate
 from pymc_mee._results.response import fitted_response, noise_root
 from pymc_mee._results.uncertainty.prior_root import prior_root
 from pymc_mee._utils.matrices import best_storage, chunks, dense
-from pymc_mee._utils.operators import Operator, written_out
+from pymc_mee._utils.operators import written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 _LEAST_NOISE = 1e-14  # of the stated sd; keeps the weight of a saturated row finite
@@ -66,11 +66,6 @@ class Linearization:
             design = design.copy()
             np.nan_to_num(design.data if sparse.issparse(design) else design, False, 0, 0, 0)
         return design
-
-    @property
-    def is_iterative(self) -> bool:
-        """Whether each solve takes many products with X, as no factors can be had."""
-        return isinstance(self.design, Operator) and not self.design.is_factorable
 
     @cached_property
     def values(self) -> Array:

@@ -23,7 +23,7 @@ from pymc_mee._results.uncertainty.linearization import Linearization, Response
 from pymc_mee._results.uncertainty.moments import MomentErrors, moment_clusters
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.matrices import chunks
-from pymc_mee._utils.operators import Operator
+from pymc_mee._utils.operators import Operator, is_iterative
 from pymc_mee._utils.typing import Array, Matrix
 
 _CHUNK_NUMBERS = 2**22
@@ -284,7 +284,7 @@ class Sandwich:
     @property
     def n_probes(self) -> int:
         """The number of draws of each part from which errors are estimated."""
-        return _ITERATED_PROBES if self.linear.is_iterative else _PROBES
+        return _ITERATED_PROBES if is_iterative(self.linear.design) else _PROBES
 
     def is_costly(self, count: int) -> bool:
         """Whether the errors of `count` functions are better estimated from draws."""
@@ -302,7 +302,7 @@ class Sandwich:
                 causes[own] = 2.0 * rng.integers(2, size=causes[own].shape, dtype=np.int8) - 1
                 found[part] += np.sum((slopes @ self.errors(causes)) ** 2, axis=1) / self.n_probes
         some = np.linspace(
-            0, slopes.shape[0] - 1, 1 if self.linear.is_iterative else _DOF_SAMPLE
+            0, slopes.shape[0] - 1, 1 if is_iterative(self.linear.design) else _DOF_SAMPLE
         ).astype(int)
         found[2], found[3] = np.median(self.variances(slopes[some])[2]), found[0] + found[1]
         return found

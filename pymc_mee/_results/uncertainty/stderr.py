@@ -21,7 +21,7 @@ from pymc_mee._results.uncertainty.sandwich import Sandwich, read_clusters
 from pymc_mee._results.uncertainty.scales import ScaleUncertainty
 from pymc_mee._results.variables import FreeVariables
 from pymc_mee._utils.errors import ModelError
-from pymc_mee._utils.operators import Operator
+from pymc_mee._utils.operators import Operator, is_iterative
 from pymc_mee._utils.typing import Array, Matrix
 
 MOSTLY = 0.5  # a share of a variance that outweighs all the rest, and so earns a note
@@ -217,7 +217,9 @@ class Uncertainty:
     def covariance(self, variables: FreeVariables) -> Array:
         """Return the covariance of the variables' entries."""
         size = variables.layout.size
-        if size > (limit := _SMALL_VARIABLE if self.linear.is_iterative else MAX_COVARIANCE):
+        if size > (
+            limit := _SMALL_VARIABLE if is_iterative(self.linear.design) else MAX_COVARIANCE
+        ):
             raise ModelError(
                 f"The covariance of {size:,} entries is past the limit of {limit:,}. "
                 "Name fewer variables in `var_names`, or a Deterministic of the entries you need."
