@@ -9,6 +9,7 @@ import pytensor.sparse
 from pytensor.tensor.signal import convolve2d
 from scipy import fft, optimize, sparse, special
 
+import pymc_mee as mee
 from benchmarks.speed.measure import best, duration, now, once, times
 from benchmarks.speed.models import fit
 
@@ -16,6 +17,7 @@ AGREEMENT = 1e-5  # of a peer's answer with ours, relative and in the mean squar
 DEFAULT = 0.5  # the default model
 PATIENCE = 5  # times our time, after which a peer is stopped
 ANGLES = 12
+NEAR_END, TINY = 0.9999, 1e-100
 BELL = special.softmax(-0.5 * (np.arange(-4, 5) / 1.5) ** 2)
 
 
@@ -66,21 +68,97 @@ def tomography(size):
     return by_matrix(size, size / 250, rays[rays.getnnz(axis=1) > 0])
 
 
-def primal(product, adjoint, y, sd, size, watch):
+class Normal:
+    """Noise, for `fit` and for its peers. `loss` and its `conjugate` return a value and slopes."""
+
+    most_pull = None
+
+    def __init__(self, mean, sd):
+        self.y, self.sd = np.random.default_rng(0).normal(mean, sd), sd
+
+    def observe(self, mean):
+        pm.Normal("y", mean, self.sd, observed=self.y)
+
+    def loss(self, mean):
+        misfit = (mean - self.y) / self.sd
+        return misfit @ misfit / 2, misfit / self.sd
+
+    def conjugate(self, pull):
+        return pull @ (self.y / self.sd + pull / 2), self.y / self.sd + pull
+
+
+class Interval(Normal):
+    """Uniform noise of the same sd."""
+
+    def __init__(self, mean, sd):
+        self.sd = np.sqrt(3) * sd
+        self.y = np.random.default_rng(0).uniform(mean - self.sd, mean + self.sd)
+
+    def observe(self, mean):
+        mee.Balance("y", mean, noise=self.sd, observed=self.y)
+
+    def loss(self, mean):
+        """Go on straight near the interval's ends, since L-BFGS-B cannot start outside them."""
+        misfit = (mean - self.y) / self.sd
+        share = np.clip(misfit, -NEAR_END, NEAR_END)
+        tilt = share * (3 - share**2) / (1 - share**2)  # Cohen's inverse of Langevin's function
+        for _ in range(2):
+            reached = tilted_uniform(tilt)[1]
+            tilt -= (reached - share) / (1 - reached**2 - 2 * reached / (tilt + TINY))
+        return tilt @ misfit - tilted_uniform(tilt)[0], tilt / self.sd
+
+    def conjugate(self, pull):
+        value, slopes = tilted_uniform(pull)
+        return value + pull @ self.y / self.sd, slopes + self.y / self.sd
+
+
+def tilted_uniform(tilt):
+    """Return the sum of log(sinh(t) / t), and its slopes."""
+    size = np.abs(tilt) + TINY
+    rise = -np.expm1(-2 * size)
+    slopes = np.where(size < 1e-4, size / 3, 2 / rise - 1 - 1 / size)
+    return np.sum(size + np.log(rise / (2 * size))), np.copysign(slopes, tilt)
+
+
+class Counts:
+    """Poisson counts, whose noise has that sd at the mean level."""
+
+    def __init__(self, mean, sd):
+        self.exposure = mean.mean() / sd**2
+        self.y = np.random.default_rng(0).poisson(self.exposure * mean)
+        self.most_pull = np.sqrt(np.maximum(self.y, 1))
+        self.sd = self.most_pull / self.exposure
+        self.most_pull *= 1 - 1e-12
+
+    def observe(self, mean):
+        pm.Poisson("y", self.exposure * mean, observed=self.y)
+
+    def loss(self, mean):
+        mean = np.maximum(mean, TINY)
+        return special.kl_div(self.y, self.exposure * mean).sum(), self.exposure - self.y / mean
+
+    def conjugate(self, pull):
+        room = self.sd * self.exposure - pull
+        return -self.y @ np.log1p(-pull / (self.sd * self.exposure)), self.y / room
+
+
+def primal(product, adjoint, noise, size, watch):
     def objective(x):
         watch(x)
-        misfit, logs = (product(x) - y) / sd, np.log(x / DEFAULT)
-        return x @ (logs - 1) + misfit @ misfit / 2, logs + adjoint(misfit / sd)
+        (loss, slopes), logs = noise.loss(product(x)), np.log(x / DEFAULT)
+        return x @ (logs - 1) + loss, logs + adjoint(slopes)
 
     descend(objective, np.full(size, DEFAULT), optimize.Bounds(1e-12))
 
 
-def dual(product, adjoint, y, sd, size, watch):
+def dual(product, adjoint, noise, size, watch):
     def objective(pull):
-        watch(x := DEFAULT * np.exp(np.minimum(-adjoint(pull / sd), 50)))
-        return x.sum() + pull @ (y / sd + pull / 2), (y - product(x)) / sd + pull
+        watch(x := DEFAULT * np.exp(np.minimum(-adjoint(pull / noise.sd), 50)))
+        value, slopes = noise.conjugate(pull)
+        return x.sum() + value, slopes - product(x) / noise.sd
 
-    descend(objective, np.zeros(len(y)))
+    bounds = None if noise.most_pull is None else optimize.Bounds(ub=noise.most_pull)
+    descend(objective, np.zeros(len(noise.y)), bounds)
 
 
 def descend(objective, start, bounds=None):
@@ -109,23 +187,22 @@ def race(peer, answer, ours):
 
 def beside_lbfgs():
     """`fit` on a spectrum and on images, beside L-BFGS-B to the same answer"""
-    for name, build, size in [
-        ("Spectrum, 121 × 401", spectrum, 401),
-        ("Blur, 256²", blur, 256),
-        ("Blur, 512²", blur, 512),
-        ("Blur by a sparse matrix, 256²", sparse_blur, 256),
-        (f"Tomography, 256², {ANGLES} angles", tomography, 256),
-        (f"Tomography, 512², {ANGLES} angles", tomography, 512),
-    ]:
-        truth, sd, graph, product, adjoint = build(size)
-        y = np.random.default_rng(0).normal(product(truth.ravel()), sd)
-        with pm.Model() as model:
-            pm.Normal("y", graph(pm.Poisson("x", DEFAULT, shape=truth.shape)), sd, observed=y)
-        ours, result = best(partial(fit, model), least=1, budget=3)
-        answer = result.estimate["x"].to_numpy().ravel()
-        peers = {
-            f"On the {x.__name__}": partial(x, product, adjoint, y, sd) for x in (primal, dual)
-        }
-        yield {"Problem": name, "`fit`": duration(ours)} | {
-            title: race(peer, answer, ours) for title, peer in peers.items()
-        }
+    yield compare("Spectrum, 121 × 401", spectrum, 401, Normal)
+    yield compare("Blur by a sparse matrix, 256²", sparse_blur, 256, Normal)
+    for name, build in ("Blur", blur), (f"Tomography from {ANGLES} angles", tomography):
+        for law in (Normal, Interval, Counts):
+            for size in (256, 512):
+                yield compare(f"{name}, {size}²", build, size, law)
+
+
+def compare(name, build, size, law):
+    truth, sd, graph, product, adjoint = build(size)
+    noise = law(product(truth.ravel()), sd)
+    with pm.Model() as model:
+        noise.observe(graph(pm.Poisson("x", DEFAULT, shape=truth.shape)))
+    ours, result = best(partial(fit, model), least=1, budget=3)
+    answer = result.estimate["x"].to_numpy().ravel()
+    return {"Problem": name, "Noise": law.__name__, "`fit`": duration(ours)} | {
+        f"On the {x.__name__}": race(partial(x, product, adjoint, noise), answer, ours)
+        for x in (primal, dual)
+    }

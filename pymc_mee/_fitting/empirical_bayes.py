@@ -70,8 +70,8 @@ class _ScaleSearch:
         self.description, self.evidence = description, Evidence(description, solver)
         self.rescaling, self.space = self.evidence.rescaling, self.evidence.rescaling.space
         # Iterations grow as the noise shrinks, so no trial may then go far below the answer.
-        self.is_iterative = isinstance(self.rescaling.reference.linear.design, Operator)
-        self.cut = _ITERATIVE_CUT if self.is_iterative else _CUT
+        self.has_operator = isinstance(self.rescaling.reference.linear.design, Operator)
+        self.cut = _ITERATIVE_CUT if self.has_operator else _CUT
         rounding = _NOISELESS * np.nanmax(np.abs(description.targets))
         self.rounding = np.full(description.rows.size, max(rounding, _NOTHING))
 
@@ -138,7 +138,7 @@ class _ScaleSearch:
             return point, self.evidence.with_prior(point[None])[0]
         found, unit = point.copy(), self.rescaling.unit
         box = unit[free], lower[free], upper[free]
-        found[free], value = ascend(objective, point[free], *box, bold=not self.is_iterative)
+        found[free], value = ascend(objective, point[free], *box, bold=not self.has_operator)
         if self.rescaling.noisy_rows.any():
             shown = self.rescaling.noise_sd(found) >= self.rounding
             self._refuse(self.rescaling.noisy_rows & ~shown, "they show none")

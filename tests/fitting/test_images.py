@@ -242,7 +242,26 @@ class TestAgainstDense:
         assert rough.log_det() == pytest.approx(exact.log_det(), abs=0.1 * len(sd))
 
 
-def test_counts_of_zero_take_few_steps():
+@pytest.fixture
+def iterations(monkeypatch):
+    """One entry for each iteration of conjugate gradients on an operator."""
+    calls = []
+    monkeypatch.setattr("pymc_mee._numerics.dual.iterative.count_call", lambda: calls.append(1))
+    return calls
+
+
+def test_a_stiff_blur_soon_turns_to_sparse_factors(iterations):
+    line = sparse.diags([0.25, 0.5, 0.25], [0, 1, 2], (80, 80))
+    matrix, y = sparse.kron(line, line, "csr"), np.random.default_rng(0).normal(size=6400)
+    with pm.Model():
+        pm.Normal("y", pytensor.sparse.dot(matrix, pm.Normal("x", shape=6400)), 1e-4, observed=y)
+        result = mee.fit()
+    ridge = matrix.T @ spsolve(matrix @ matrix.T + 1e-8 * sparse.eye(6400), y)
+    np.testing.assert_allclose(result.mean["x"], ridge, atol=1e-6 * np.abs(ridge).max())
+    assert 0 < len(iterations) < 4000
+
+
+def test_counts_of_zero_take_few_steps(iterations):
     y = np.random.default_rng(0).poisson(30 * blur(phantom((100, 90)) - 0.2).clip(0))
     with pm.Model():
         x = pm.Exponential("x", 0.1, shape=y.shape)
@@ -252,6 +271,7 @@ def test_counts_of_zero_take_few_steps():
     pulled = signal.correlate(slopes, KERNEL)[2:-1, 2:-2]
     np.testing.assert_allclose(1 / result.estimate["x"], 0.1 + pulled, atol=1e-5)
     assert result._estimation.solution.iterations < 50
+    assert 0 < len(iterations) < 160
 
 
 @pytest.mark.parametrize("shape", [(12, 12), (64, 64)])

@@ -20,7 +20,7 @@ from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.expansion import expansions
 from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
-from pymc_mee._utils.operators import written_out
+from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
 
 EPS = float(np.finfo(float).eps)
@@ -169,6 +169,10 @@ class Dual:
 
     def __init__(self, balances: Balances, terms: Sequence[Term]) -> None:
         self.balances, self.terms = balances, terms
+
+    @cached_property
+    def has_operator(self) -> bool:
+        return any(isinstance(term.design, Operator) for term in self.terms)
 
     @cached_property
     def unit(self) -> Array:

@@ -22,7 +22,6 @@ from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
 from pymc_mee._numerics.laws.expansion import advance, expanded_at, expansions
 from pymc_mee._utils.indexing import once_each
-from pymc_mee._utils.operators import Operator
 
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
@@ -44,6 +43,7 @@ _LEVEL, _STILL_FALLING = 0.15, 0.3
 
 _CUT_SHORT = 0.5  # the length of a step that has met a wall
 _HELD = 1e-2  # the share of its slope, and of the imbalance, left by a step whose model held
+_WITHIN_NOISE = 3.0  # sds of imbalance, at which a curve is worth expanding about
 _STRAIGHT = 100  # an expansion's sd, over its expected one, at which only the floor bends it
 _EXPANDED = 1e-8  # an error of the likelihoods' expansions, in sds, at which they may stay
 
@@ -83,7 +83,7 @@ def minimize(
     """Descend from `start`, calling `tick` before each step."""
     balances, point, steps = start.dual.balances, start, 0
     is_final = not balances.has_likelihoods
-    if not is_final and _is_iterative(start) and not start.noise.eta.any():
+    if not is_final and start.dual.has_operator and not start.noise.eta.any():
         point = _with_straight_losses(start)
     while True:
         descent = _descend(point, start, most_steps - steps, tick, is_final)
@@ -99,10 +99,6 @@ def minimize(
             return Descent(Status.STUCK, point, descent.direction, steps)
 
 
-def _is_iterative(point: DualPoint) -> bool:
-    return any(isinstance(term.design, Operator) for term in point.dual.terms)
-
-
 def _with_straight_losses(origin: DualPoint) -> DualPoint:
     """Start at λ = ℓ′ where ℓ is straight, as for a count of 0, since the solution has that λ.
 
@@ -116,7 +112,7 @@ def _with_straight_losses(origin: DualPoint) -> DualPoint:
 
 
 def _balanced(point: DualPoint) -> float:
-    if _is_iterative(point) and not point.dual.balances.noiseless.any():
+    if point.dual.has_operator and not point.dual.balances.noiseless.any():
         return _BALANCED_IF_ITERATIVE
     return float(_BALANCED * np.clip(len(point.noise.eta) / _FEW_ROWS, 1, _MOST_SLACKENING))
 
@@ -126,8 +122,6 @@ def _forcing(point: DualPoint, balanced: float) -> float:
 
     It falls with the imbalance, as each restart loses ground, but asks for no needless digit.
     """
-    if point.dual.balances.has_likelihoods or not _is_iterative(point):
-        return STEP
     imbalance = max(point.imbalance.max(), balanced)
     return float(max(min(STEP, imbalance), _AIM * balanced / imbalance))
 
@@ -137,7 +131,9 @@ def _descend(
 ) -> Descent:
     """Descend under fixed noise: to the end if it `is_final`, and otherwise most of the way."""
     previous, stalls, balanced = np.inf, 0, _balanced(point)
-    enough = 0.0 if is_final else _HELD * min(point.imbalance.max(), 1)
+    # Iteration pays for each digit, so it renews the expansions after any step that gains.
+    share, sds = (1.0, _WITHIN_NOISE) if point.dual.has_operator else (_HELD, 1.0)
+    enough = 0.0 if is_final else share * min(point.imbalance.max(), sds)
     if (
         not is_final
         and point.imbalance.max() < balanced
@@ -161,7 +157,7 @@ def _descend(
             stalls = stalls + 1 if near and step.decrement > _STALLED * previous else 0
             previous = step.decrement
             wary = step.decrement > _FAR and (wary or trial.length < _CUT_SHORT)
-            held = enough and abs(trial.slope) < _HELD and point.imbalance.max() < enough
+            held = enough and abs(trial.slope) < share and point.imbalance.max() < enough
             if held or (settling and point.imbalance.max() < balanced):
                 status = Status.CONVERGED
             elif (not brisk or trial.slope < -_STILL_FALLING) and (

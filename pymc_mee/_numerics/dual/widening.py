@@ -13,7 +13,6 @@ from scipy import optimize, sparse
 
 from pymc_mee._numerics.dual.dual import Dual
 from pymc_mee._numerics.dual.terms import LinearTerm, Term, tolerance_unit
-from pymc_mee._utils.operators import Operator
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
@@ -58,7 +57,7 @@ class Widening:
 
         Returns None if no slack is enough, or if the work runs out before one is found.
         """
-        if any(isinstance(term.design, Operator) for term in self._linear):
+        if self._dual.has_operator:
             return None  # the programme would be far too large
         unit, target = self._dual.unit, self._dual.balances.target
         bounded = np.flatnonzero(np.isfinite(lower) | np.isfinite(upper))
