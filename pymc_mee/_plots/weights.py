@@ -135,7 +135,7 @@ def plot_weight_path(
 ) -> PlotCollection:
     """Plot the search for the entropy's weight: the score at each α that it tried, and its choice.
 
-    α = (1 − γ) / γ is BME's θ. The choice is the greatest α whose score comes down to the level.
+    α = (1 − γ) / γ is BME's θ. The dashed line is the level that the rule asks of the score.
 
     Parameters
     ----------
