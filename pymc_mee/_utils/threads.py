@@ -1,6 +1,7 @@
 """Give cores whole pieces of work, since BLAS's own threads slow small and narrow products."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is found 
 from threadpoolctl import ThreadpoolController
 
 THREADED_ORDER = 500  # of a linear system, from which BLAS's own threads help
+_LEAD = 4  # more threads than this would mostly wait for Python's lock
 _lock = threading.Lock()
 _limit = ExitStack()
 _holders: list[int] = []  # the threads that BLAS had, once for each open `serial_blas`
@@ -50,8 +52,22 @@ def on_threads[Item, Result](
     function: Callable[[Item], Result], items: Sequence[Item]
 ) -> list[Result]:
     """Map a function that spends its time in NumPy over a few large items."""
-    threads = min(_allowed_threads(), len(items)) if len(items) > 1 else 1
+    return list(ahead_on_threads(function, items, len(items)))
+
+
+def ahead_on_threads[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item], lead: int = _LEAD
+) -> Iterator[Result]:
+    """Yield the same results one by one, with at most `lead` of them made before they are due."""
+    threads = min(_allowed_threads(), len(items), lead) if len(items) > 1 else 1
     if threads == 1:
-        return list(map(function, items))
+        yield from map(function, items)
+        return
+    function = np.errstate(**np.geterr())(function)
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(np.errstate(**np.geterr())(function), items))
+        pending = deque(pool.submit(function, item) for item in items[:lead])
+        for item in items[lead:]:
+            yield pending.popleft().result()
+            pending.append(pool.submit(function, item))
+        while pending:
+            yield pending.popleft().result()

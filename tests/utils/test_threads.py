@@ -5,9 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pymc_mee as mee
+from pymc_mee._numerics.integration import integrand
 from pymc_mee._utils import matrices
 
 
@@ -46,3 +49,45 @@ def test_a_long_product_with_a_small_result_lets_other_threads_run():
     finally:
         sys.setswitchinterval(interval)
     np.testing.assert_array_equal(gram, len(rows))
+
+
+def fit_a_wave(wave):
+    x = np.linspace(0, 3, 40)
+    with pm.Model():
+        mean = wave(pm.Uniform("p", [0, 1], [2, 9]), x)
+        pm.Normal("y", mean, 0.5, observed=np.exp(-x) * np.cos(4 * x))
+        return mee.fit(tol=1e-3).multipliers["y"]
+
+
+def test_nodes_are_the_same_on_any_number_of_threads(monkeypatch):
+    threads = set()
+
+    def patch(self, cube, plain=integrand.Integrand._patch):
+        threads.add(threading.get_ident())
+        return plain(self, cube)
+
+    monkeypatch.setattr(integrand.Integrand, "_patch", patch)
+    monkeypatch.setattr(integrand, "_CHUNK_VALUES", 400)  # so few that the basis grows meanwhile
+    found = []
+    for count in (1, 3):
+        with threadpool_limits(count, user_api="blas"):
+            found.append(fit_a_wave(lambda p, x: pt.exp(-p[0] * x) * pt.cos(p[1] * x)))
+        assert (len(threads) > 1) == (count > 1)
+    np.testing.assert_array_equal(*found)
+
+
+def test_a_users_function_is_called_from_one_thread(monkeypatch):
+    threads = set()
+
+    def wave(p, x):
+        @pytensor.wrap_py(itypes=[pt.dvector], otypes=[pt.dvector])
+        def simulate(p):
+            threads.add(threading.get_ident())
+            return np.exp(-p[0] * x) * np.cos(p[1] * x)
+
+        return simulate(p)
+
+    monkeypatch.setattr(integrand, "_CHUNK_VALUES", 4000)
+    with threadpool_limits(2, user_api="blas"):
+        fit_a_wave(wave)
+    assert threads == {threading.get_ident()}

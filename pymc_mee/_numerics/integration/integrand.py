@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import batched
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from pymc_mee._numerics.problem import Curve, Factor
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.monitor import Monitor
 from pymc_mee._utils.parallel import map_on
+from pymc_mee._utils.threads import ahead_on_threads
 from pymc_mee._utils.typing import Array, Label
 from pymc_mee._utils.weights import largest
 
@@ -116,31 +117,39 @@ class Integrand:
         names = [self.parameter_label(int(index)) for index in self.factor.nonlinear[:6]]
         return ", ".join(names) + (", ..." if len(self.factor.nonlinear) > 6 else "")
 
-    def patches(self, cube: Array, executor: Executor | None = None) -> Iterator[Patch]:
+    def patches(
+        self,
+        cube: Array,
+        executor: Executor | None = None,
+        then: Callable[[Patch], Any] = lambda patch: patch,
+    ) -> Iterator[Any]:
+        """Yield φ on runs of the points, or what `then` makes of each, perhaps on a thread."""
         # Even with many rows, enough points go together for the basis to be read efficiently.
         length = max(_CHUNK_VALUES // self.cost, min(16, 16 * _CHUNK_VALUES // self.cost), 1)
         chunks = np.array_split(cube, -(-len(cube) // length))
         tasks = 0 if executor is None else self._tasks_for(len(cube))
         if not tasks:
-            return map(self._patch, chunks)
+            # A user's own function may not bear two calls at once.
+            spread = map if len(chunks) == 1 or self._calls_by_point else ahead_on_threads
+            return spread(lambda chunk: then(self._patch(chunk)), chunks)
         # The pieces are joined into the same patches again. None is a single point, as BLAS rounds
         # a product with a vector in another way.
         each = max(min(-(-tasks // len(chunks)), len(chunks[-1]) // 2), 1)
         pieces = (piece for chunk in chunks for piece in np.array_split(chunk, each))
         done = batched(map_on(self._patch, pieces, executor), each)
-        return (Patch(*map(np.concatenate, zip(*parts, strict=True))) for parts in done)
+        return (then(Patch(*map(np.concatenate, zip(*parts, strict=True)))) for parts in done)
 
     def _tasks_for(self, count: int) -> int:
         """Return how many tasks some points are worth, or 0 if they are quicker done here."""
-        tasks = min(count // self._points_a_task, _MOST_TASKS)
+        most = _CALLS_A_TASK if self._calls_by_point else _POINTS_A_TASK
+        tasks = min(count // min(max(_CHUNK_VALUES // self.cost, 1), most), _MOST_TASKS)
         return max(tasks, 2) if tasks > 1 or count >= _ALWAYS_SHARED else 0
 
     @cached_property
-    def _points_a_task(self) -> int:
+    def _calls_by_point(self) -> bool:
         with Monitor() as probe:
             self.on_cube(prior_points(self.cube_map, 1))
-        by_size = min(max(_CHUNK_VALUES // self.cost, 1), _POINTS_A_TASK)
-        return min(by_size, _CALLS_A_TASK) if probe.calls else by_size
+        return probe.calls > 0
 
     def on_cube(self, unit: Array) -> tuple[Array, Array, Array]:
         """Return parameters, log prior density and φ at points of the cube map, unchecked."""
@@ -160,6 +169,11 @@ class Integrand:
         stretch = np.log(reduce(np.multiply, (1 + bend - 2 * bend * inside).T))
         bent = inside + bend * inside * (1 - inside)
         return self.to_unit(bent), stretch + np.log(np.diff(self.bounds)).sum()
+
+    def log_prior(self, cube: Array) -> Array:
+        """Return the prior's log density on the cube."""
+        unit, stretch = self._bent(cube)
+        return self.cube_map(unit)[1] + stretch
 
     def _patch(self, cube: Array) -> Patch:
         unit, stretch = self._bent(cube)

@@ -114,6 +114,15 @@ class Resources:
     most_values: float = MOST_VALUES
 
 
+class _Reading(NamedTuple):
+    """A patch as nodes, in a `basis` that extends `start` to hold it."""
+
+    patch: Patch
+    start: Basis
+    nodes: Nodes
+    basis: Basis
+
+
 class Integrator(ABC):
     """Chooses the nodes of one factor. Attributes are replaced, never changed in place."""
 
@@ -154,30 +163,36 @@ class Integrator(ABC):
 
     def evaluated(self, cube: Array) -> Iterator[Nodes]:
         """Yield the same in pieces."""
-        for patch in self.integrand.patches(cube, self.resources.executor):
-            yield self._read(patch, len(cube))
+        for read in self.integrand.patches(cube, self.resources.executor, self._read):
+            self.resources.tick()
+            # A thread may have read ahead in a basis that an earlier patch has since extended.
+            _, _, nodes, basis = read if read.start is self.basis else self._read(read.patch)
+            self._require_bounded(nodes)
+            self.basis = basis
+            self.require_room(len(cube))
+            yield nodes
 
-    def _read(self, patch: Patch, of_total: int) -> Nodes:
-        self.resources.tick()
-        integrand, curves = self.integrand, patch.curves[:, -self._n_features :]
+    def _read(self, patch: Patch) -> _Reading:
+        start, integrand, curves = self.basis, self.integrand, patch.curves[:, -self._n_features :]
         count, width, n_rows = curves.shape
         importance = np.tile(integrand.importance[-width:], count)
         if integrand.factor.proportional:
             importance += np.abs(integrand.factor.law.center)
-        basis, features = self.basis.cover(curves.reshape(count * width, n_rows), importance)
+        basis, features = start.cover(curves.reshape(count * width, n_rows), importance)
         features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
         kind = ProportionalNodes if integrand.factor.proportional else Nodes
         nodes = kind(*patch[:4], features, integrand.factor.law, integrand.packing)
-        if not nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
-            starts = patch.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), CLIMBS)]
-            if integrand.factor.branch is None and patch.cube.shape[1] == 1:
-                # There is no pole to find, and on a line the points show the top well enough.
-                self.checked_size = float(np.sqrt(nodes.squared_size.max()))
-            else:
-                self.checked_size = integrand.require_bounded(starts, basis.unit)
-        self.basis = basis
-        self.require_room(of_total)
-        return nodes
+        return _Reading(patch, start, nodes, basis)
+
+    def _require_bounded(self, nodes: Nodes) -> None:
+        if nodes.squared_size.max() <= (_RECHECK * self.checked_size) ** 2:
+            return
+        if self.integrand.factor.branch is None and nodes.cube.shape[1] == 1:
+            # There is no pole to find, and on a line the points show the top well enough.
+            self.checked_size = float(np.sqrt(nodes.squared_size.max()))
+        else:
+            starts = nodes.cube[largest(np.nan_to_num(nodes.squared_size, nan=np.inf), CLIMBS)]
+            self.checked_size = self.integrand.require_bounded(starts, self.basis.unit)
 
     @property
     def capacity(self) -> int:
