@@ -32,6 +32,8 @@ _GOOD_TO_EXTEND = 0.2  # the efficiency from which doubling the points beats rep
 _GOOD_TO_REFIT = 0.25  # and up to which a new proposal is likely to double it
 _OVERSHOT = 1.5  # new points that raise log 𝒫 by this much show that λ must go back first
 _LEAST_EFFICIENCY = 0.025  # of importance sampling, below which chains do better
+_RETURNING = 4  # times that, as foreseen from the points that the proposal was fitted to
+_HEAVIEST = 0.005  # the share of new points that λ may yet shed, as it did among the last ones
 _TRAINING_POINTS = 12_000
 _MOST_DEFENSIVE = 48
 _MOST_SPIKE_NODES = 2048
@@ -58,6 +60,7 @@ class Particles(ImportanceSampler):
     """Replicates that follow λ, and that search for what they miss."""
 
     name, default_tolerance, trust = "particles", 5e-3, 0.8
+    _has_left_chains = False
     _halved = False  # whether a better proposal has been tried in place of more points
 
     def _renew(self, size: int, focus: Focus) -> None:
@@ -107,9 +110,23 @@ class Particles(ImportanceSampler):
         points = to_scores(self.nodes.cube[kept])
         self._warp, self._fitted = fit_proposal(points, weights / weights.sum(), rng, simple)
 
-    def _efficiency(self, focus: Focus) -> float:
-        probability = normalized(self._emphasis(focus)(self._sampled))[1]
-        return effective_size(probability) / len(probability)
+    def _leave_chains_if_fitted(self, focus: Focus) -> None:
+        """Go back to Sobol points, once, if their efficiency, 1 / E[p / q], has become good."""
+        if not self._stride or self._has_left_chains:
+            return
+        nodes = self._sampled
+        _, probability, log_probability = normalized(self._emphasis(focus)(nodes))
+        scores = to_scores(nodes.cube)
+        log_target = log_probability - nodes.log_weight + self.integrand.log_prior(nodes.cube)
+        log_ratio = log_target + log_normal(scores) - self._proposal.log_density(scores)
+        if probability @ np.exp(log_ratio) < 1 / (_RETURNING * _LEAST_EFFICIENCY):
+            self._stride, self._has_left_chains = 0.0, True
+
+    def _efficiency(self, focus: Focus, without: float = 0.0) -> float:
+        """Return the effective share of the points, `without` a share of the heaviest."""
+        log_weight = self._emphasis(focus)(self._sampled)
+        log_weight[largest(log_weight, int(without * len(log_weight)))] = -np.inf
+        return effective_size(normalized(log_weight)[1]) / len(log_weight)
 
     def follow(self, focus: Focus) -> None:
         if not self._stride and self._efficiency(focus) * len(self._sampled) > _SERVING_ESS:
@@ -119,7 +136,7 @@ class Particles(ImportanceSampler):
             self._refit(focus, _GOOD_TO_FOLLOW)
             self._renew(size, focus)
             log_mgf = normalized(self.nodes.log_density(focus.on(self.basis).eta))[0]
-            efficiency = self._efficiency(focus)
+            efficiency = self._efficiency(focus, without=_HEAVIEST * (not self._stride))
             if efficiency * len(self.nodes) > _FOLLOWING_ESS or log_mgf > focus.log_mgf + _OVERSHOT:
                 return
             if efficiency < _IMPROVING * previous:
@@ -151,6 +168,7 @@ class Particles(ImportanceSampler):
             # A fit to many points gains as much as twice the points. If not, doubling wastes none.
             size, self._halved = size // 2, True
         self._refit(focus, _GOOD_TO_FINISH)
+        self._leave_chains_if_fitted(focus)
         self._renew(size, focus)
 
     def notice(self, points: Nodes) -> None:

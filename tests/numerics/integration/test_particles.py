@@ -81,3 +81,33 @@ def test_particles_find_the_spikes_of_a_steep_curve():
     assert "particles" in repr(rough)
     error = np.abs(rough.mean["theta"].values[:3] - exact.mean["theta"].values)
     assert np.all(error < 5e-3 * np.subtract(upper, lower))
+
+
+def test_chains_are_left_once_the_proposal_fits(monkeypatch):
+    def sharpen(self, focus, error, goal, plain=particles.Particles.sharpen):
+        if not strides:
+            self._stride = 0.5
+            self._renew(self._size, focus)
+        strides.append(self._stride)
+        plain(self, focus, error, goal)
+
+    strides = []
+    monkeypatch.setattr(particles.Particles, "sharpen", sharpen)
+    exact, rough = both_ways(6)
+    assert strides[0] > 0
+    assert rough._estimation.solution.ensemble.factors[0].integrator.layout()["stride"] == 0
+    assert_agree(exact, rough, 0.02)
+
+
+def test_a_few_heavy_points_do_not_call_for_chains(monkeypatch):
+    t, heat = np.geomspace(0.3, 40, 12), np.array([[-1.0], [0], [1.5]])
+
+    def product(p, xp):
+        first, second = (xp.exp(p[i] + p[2 + i] * heat) for i in range(2))
+        return (xp.exp(-second * t) * (1 - xp.exp(-first * t))).ravel()
+
+    y = product(np.array([-1, -2.5, 0.7, 1]), np) + np.random.default_rng(1).normal(0, 0.0008, 36)
+    monkeypatch.delattr(particles.Particles.__base__, "_chains")
+    fit = fit_box(product, [-7, -8, 0, 0], [4, 3, 2, 2], y, 0.004)
+    assert "particles" in repr(fit)
+    np.testing.assert_allclose(fit.estimate["theta"], [-1, -2.5, 0.7, 1], atol=0.05)
