@@ -154,6 +154,9 @@ def _ridge_fits(slopes: Array, gaps: Array, packing: Packing | None) -> Array:
         diagonal = np.einsum("nii->ni", gram)
         diagonal += 1 + 1e-10 * diagonal  # never singular
         return np.linalg.solve(gram, slopes @ gaps[:, :, None])[:, :, 0]
+    if len(packing.owners) == 1:  # no two columns share a row
+        totals = packing.weighted(np.ones(gaps.shape[1])).T
+        return np.nan_to_num(slopes[:, 0] * gaps @ totals / (1 + slopes[:, 0] ** 2 @ totals))
     layer, row = np.nonzero(packing.owners >= 0)
     best, shape = np.zeros((len(gaps), packing.size)), (gaps.shape[1], packing.size)
     for at in np.flatnonzero(np.isfinite((slopes**2).sum(axis=(1, 2)) + gaps.sum(axis=1))):

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from pymc_mee._utils.indexing import equal_runs
 from pymc_mee._utils.typing import Array, Matrix
 
 
@@ -55,10 +56,21 @@ class Packing:
         """Repeat ``(..., columns)`` over each column's entries, as ``(..., layers, rows)``."""
         return by_column.take(self.owners, axis=-1)
 
-    def products(self, layers: Array, vector: Array) -> Array:
-        """Return each column's product with a vector, for a stack ``(N, layers, rows)``."""
-        weighted = self._membership * np.tile(vector, len(self.owners))
-        return np.ascontiguousarray((weighted @ layers.reshape(len(layers), -1).T).T)
+    def weighted(self, vector: Array) -> Matrix:
+        """Return the matrix that takes flattened layers to each column's product with a vector."""
+        ones = self._membership
+        entries = vector[ones.indices % len(vector)], ones.indices, ones.indptr
+        return sparse.csr_array(entries, shape=ones.shape)
+
+    @cached_property
+    def blocks(self) -> list[tuple[int, Array, Array]]:
+        """A layer, its columns of one length, and the rows of each, until all are listed."""
+        blocks = []
+        for layer, owners in enumerate(self.owners):
+            owned = np.flatnonzero(owners >= 0)
+            for rows in (owned[places] for places in equal_runs(owners[owned])):
+                blocks.append((layer, owners[rows[:, 0]], rows))
+        return blocks
 
     def unpacked(self, layers: Array) -> Array:
         """Return the stack ``(N, columns, rows)``."""

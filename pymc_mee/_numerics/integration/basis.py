@@ -4,7 +4,7 @@ It is a greedy reduced basis. A random sketch estimates what each new curve has 
 pivoted QR of the worst of those residuals supplies new columns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,11 +26,17 @@ class Basis:
     floor: float  # what any node may lose
     columns: Matrix  # sparse only for the identity
     is_identity: bool = False
+    storage: "Basis | None" = None  # in whose coordinates packed nodes keep those of the identity
 
-    def uncompressed(self) -> "Basis":
+    def uncompressed(self, storage: "Basis | None" = None) -> "Basis":
         """Return the basis of single rows, which is cheapest where φ has nearly full rank."""
         identity = sparse.eye_array(len(self.unit), format="csr")
-        return Basis(self.unit, self.floor, identity, is_identity=True)
+        return Basis(self.unit, self.floor, identity, True, storage)
+
+    @property
+    def stored_rank(self) -> int:
+        """The number of coordinates that `cover` gives."""
+        return (self.storage or self).rank
 
     @property
     def rank(self) -> int:
@@ -70,6 +76,9 @@ class Basis:
 
         `importance` is the typical multiple in which each row enters φ.
         """
+        if self.storage is not None:
+            storage, coordinates = self.storage.cover(curves, importance)
+            return self if storage is self.storage else replace(self, storage=storage), coordinates
         if self.is_identity:
             return self, curves / self.unit
         basis = self

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -23,6 +23,7 @@ from pymc_mee._numerics.integration.integrand import (
     prior_points,
 )
 from pymc_mee._numerics.integration.nodes import Nodes, ProportionalNodes
+from pymc_mee._numerics.integration.packed import PackedNodes
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
 from pymc_mee._utils.typing import Array
@@ -179,9 +180,13 @@ class Integrator(ABC):
         if integrand.factor.proportional:
             importance += np.abs(integrand.factor.law.center)
         basis, features = start.cover(curves.reshape(count * width, n_rows), importance)
-        features = np.ascontiguousarray(features).reshape(count, width, basis.rank)
-        kind = ProportionalNodes if integrand.factor.proportional else Nodes
-        nodes = kind(*patch[:4], features, integrand.factor.law, integrand.packing)
+        features = np.ascontiguousarray(features).reshape(count, width, basis.stored_rank)
+        fields = *patch[:4], features, integrand.factor.law
+        if integrand.packing is None:
+            nodes = (ProportionalNodes if integrand.factor.proportional else Nodes)(*fields)
+        else:
+            shapes = None if basis.storage is None else basis.storage.columns
+            nodes = PackedNodes(*fields, integrand.packing, shapes)
         return _Reading(patch, start, nodes, basis)
 
     def _require_bounded(self, nodes: Nodes) -> None:
@@ -197,7 +202,7 @@ class Integrator(ABC):
     @property
     def capacity(self) -> int:
         """The most nodes that fit the budget."""
-        width = self._n_features * self.basis.rank + 3 * len(self.scale) + 4
+        width = self._n_features * self.basis.stored_rank + 3 * len(self.scale) + 4
         return int(min(MOST_NODES, self.resources.most_values / width))
 
     def require_room(self, count: float) -> None:
@@ -241,7 +246,7 @@ class Integrator(ABC):
         nodes = self.nodes[resampled(probability, _ROUNDING_SAMPLES, rng)]
         errors = self.integrand.rounding(nodes.values)[:, -self._n_features :]
         features = self.basis.coordinates(errors.reshape(-1, errors.shape[2]))
-        errors = replace(nodes, features=features.reshape(*errors.shape[:2], -1)).curve_at(
+        errors = nodes.with_coordinates(features.reshape(*errors.shape[:2], -1)).curve_at(
             nodes.given(focus.eta).affine.mean
         )
         effects = np.hypot(

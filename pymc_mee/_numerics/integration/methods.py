@@ -81,13 +81,17 @@ def new_integrator(
         floor = _DROPPED_IF_EXACT
     floor += _ROUNDING * float(np.linalg.norm(integrand.baseline / unit))
     basis = Basis(unit, floor, np.zeros((len(unit), 0)))
-    basis = basis if integrand.packing is None else basis.uncompressed()
+    basis = basis if integrand.packing is None else basis.uncompressed(storage=basis)
     integrator = method(integrand, basis, extent, resources)
     integrator.seed, integrator.tolerance = seed, tolerance
-    integrator.evaluate(integrand.pilot())
-    rank = integrator.basis.rank
-    # A basis also separates vast directions from small ones, so it stays where there are any.
-    if rank > max(_SMALL_RANK, len(unit) / 2) and integrator.checked_size < _VAST:
+    count = len(integrator.evaluate(integrand.pilot()))
+    rank = integrator.basis.stored_rank
+    if integrand.packing is not None:
+        # Shapes that are as many as the points would go on growing with the nodes.
+        is_useless = rank > min(count, len(unit)) / 2
+    else:  # a basis also separates vast directions from small ones, so it stays where there are any
+        is_useless = rank > max(_SMALL_RANK, len(unit) / 2) and integrator.checked_size < _VAST
+    if is_useless:
         integrator.basis = integrator.basis.uncompressed()
     integrator.lay_out(None if layout is None else integrator.vetted(layout))
     return integrator

@@ -7,7 +7,7 @@ For φ = c(u) + A(u) β, the normaliser is Σ w exp(−λ·c) M(Aᵀλ) over the
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import blas
@@ -41,14 +41,17 @@ class Nodes:
     log_weight: Array  # (N,), the prior's density times any weight of a rule
     features: Array  # (N, 1 + len(affine), rank): c(u), then the columns of A(u)
     law: Law
-    packing: Packing | None = None  # whose layers stand in for the columns of A(u)
 
     def __len__(self) -> int:
         return len(self.cube)
 
     def __getitem__(self, index: Array | slice) -> "Nodes":
-        cube, unit, values, log_weight, features = (array[index] for array in self.arrays)
-        return type(self)(cube, unit, values, log_weight, features, self.law, self.packing)
+        return self.like(*(array[index] for array in self.arrays))
+
+    def like(self, *arrays: Any) -> "Nodes":
+        """Return nodes of the same kind with other `arrays`."""
+        cube, unit, values, log_weight, features = arrays
+        return type(self)(cube, unit, values, log_weight, features, self.law)
 
     @staticmethod
     def join(pieces: Sequence["Nodes"]) -> "Nodes":
@@ -64,6 +67,10 @@ class Nodes:
             store.add(piece)
         return store.nodes
 
+    def with_coordinates(self, coordinates: Array) -> "Nodes":
+        """Return the same points with another φ, given in the coordinates of the basis."""
+        return self.like(*self.arrays[:-1], coordinates)
+
     @property
     def arrays(self) -> tuple[Array, Array, Array, Array, Array]:
         return self.cube, self.unit, self.values, self.log_weight, self.features
@@ -74,23 +81,24 @@ class Nodes:
 
     @property
     def columns(self) -> Array:
-        """The columns of A, or their layers."""
+        """The columns of A."""
         return self.features[:, 1:]
 
     @cached_property
     def squared_size(self) -> Array:
         """The squared length of φ's typical departure from the baseline, at each node."""
         lengths = np.einsum("nmq,nmq->nm", self.features, self.features)
-        return lengths @ typical_multiples(self.law, self.packing) ** 2
+        return lengths @ self._multiples**2
+
+    @property
+    def _multiples(self) -> Array:
+        return typical_multiples(self.law, None)
 
     def weighted(self, log_weight: Array | float) -> "Nodes":
         return replace(self, log_weight=self.log_weight + log_weight)
 
     def project(self, eta: Array) -> Array:
         """Return η·c and η·A at each node."""
-        if self.packing is not None:
-            columns = self.packing.products(self.features[:, 1:], eta)
-            return np.column_stack([self.features[:, 0] @ eta, columns])
         flat = self.features.reshape(-1, self.rank)
         return (flat @ eta[: self.rank]).reshape(self.features.shape[:2])
 
@@ -110,15 +118,10 @@ class Nodes:
         features = self.features[index]
         if not self.law.size:
             return features[:, 0]
-        if self.packing is not None:
-            spread = self.packing.spread(affine)
-            return features[:, 0] + np.einsum("nkq,nkq->nq", spread, features[:, 1:])
         return features[:, 0] + np.einsum("nm,nmq->nq", affine, features[:, 1:])
 
     def weighted_sums(self, weight: Array, affine: Array, groups: int) -> Array:
         """Sum weight · (c + A β) over equal runs of consecutive nodes."""
-        if self.packing is not None:
-            return _sums_by_run(weight, self.curve_at(affine), groups)
         if self.law.size:
             weight = np.column_stack([weight, weight[:, None] * affine])
         return _sums_by_run(weight, self.features, groups)
@@ -150,9 +153,7 @@ class Nodes:
 
     def in_full(self) -> Array:
         """Return c and every column of A."""
-        if self.packing is None:
-            return self.features
-        return np.hstack([self.features[:, :1], self.packing.unpacked(self.columns)])
+        return self.features
 
     def lowest_values(self, direction: Array, negligible: float = 0.0) -> tuple[Array, Array]:
         """Return the least direction·φ at each node, and the β that gives it."""
@@ -215,18 +216,13 @@ class NodeStore:
     def add(self, piece: Nodes) -> None:
         """Append nodes. Those of a lower rank get zeros for the coordinates that they lack."""
         held, end = self._all, self.count + len(piece)
-        if held is None or end > len(held) or piece.rank > held.rank:
+        widest = piece if held is None or piece.features.shape[2] > held.features.shape[2] else held
+        if widest is piece or end > len(widest):
             large = end * piece.features[:1].size > _LARGE_VALUES
             room = min(end * (_LARGE_ROOM if large else _SMALL_ROOM), self._most)
             room = max(room, end, self._least)
-            cube, unit, values, log_weight = (
-                np.empty((room, *array.shape[1:])) for array in piece.arrays[:-1]
-            )
-            rank = max(piece.rank, 0 if held is None else held.rank)
-            features = np.zeros((room, piece.features.shape[1], rank))
-            self._all = type(piece)(
-                cube, unit, values, log_weight, features, piece.law, piece.packing
-            )
+            points = (np.empty((room, *array.shape[1:])) for array in piece.arrays[:-1])
+            self._all = widest.like(*points, np.zeros((room, *widest.features.shape[1:])))
             if held is not None:
                 self.put(slice(self.count), held[: self.count])
         self.put(slice(self.count, end), piece)

@@ -1,20 +1,116 @@
-"""Sparse roots of the covariances of a factor whose affine parameters each touch few rows.
+"""The nodes of a factor whose affine parameters each touch few rows, and sparse roots on them.
 
 Given the node, those parameters are independent. So by the law of total covariance, Cov(φ) is a
 part between the nodes, of low rank, plus a small block for each parameter on its own rows.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from pymc_mee._utils.indexing import equal_runs
+from pymc_mee._numerics.integration.nodes import Nodes, typical_multiples
+from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Matrix
 
+_CACHED_NUMBERS = 2**18
+_CHUNKS_OF_NODES = 4  # such chunks at once, where each reads all of the shapes
 _NEGLIGIBLE = 1e-9  # a variance, in units of the noise, that a root may leave out
 _ROUNDING = 1e-14  # of an eigenvalue, relative to the largest
+
+
+@dataclass(frozen=True)
+class PackedNodes(Nodes):
+    """Nodes whose coordinates are single rows, with layers in place of the columns of A(u).
+
+    If there are `shapes`, then c and the layers are ``features @ shapes.T``, which is far smaller.
+    """
+
+    packing: Packing
+    shapes: Array | None  # (rows, few), orthonormal
+
+    def like(self, *arrays: Any) -> "PackedNodes":
+        cube, unit, values, log_weight, features = arrays
+        return PackedNodes(
+            cube, unit, values, log_weight, features, self.law, self.packing, self.shapes
+        )
+
+    def with_coordinates(self, coordinates: Array) -> "PackedNodes":
+        return PackedNodes(*self.arrays[:-1], coordinates, self.law, self.packing, None)
+
+    @property
+    def rank(self) -> int:
+        return self.packing.owners.shape[1]
+
+    @property
+    def _multiples(self) -> Array:
+        return typical_multiples(self.law, self.packing)
+
+    def _on_rows(self, features: Array, rows: Array | slice = slice(None)) -> Array:
+        if self.shapes is None:
+            return features[..., rows]
+        flat = features.reshape(-1, features.shape[-1]) @ self.shapes[rows].T
+        return flat.reshape(*features.shape[:-1], -1)
+
+    def project(self, eta: Array) -> Array:
+        level, layers = self.features[:, 0], self.features[:, 1:].reshape(len(self), -1)
+        projected, weighted = np.empty((len(self), 1 + self.law.size)), self.packing.weighted(eta)
+        if self.shapes is None:
+            projected[:, 0] = level @ eta
+            for run in chunks(len(self), layers.shape[1], _CACHED_NUMBERS):
+                projected[run, 1:] = (weighted @ layers[run].T).T
+        else:
+            each = range(0, weighted.shape[1], self.rank)
+            images = np.hstack([weighted[:, at : at + self.rank] @ self.shapes for at in each])
+            projected[:, 0] = level @ (eta @ self.shapes)
+            np.matmul(layers, images.T, out=projected[:, 1:])
+        return projected
+
+    def curve_at(
+        self, affine: Array, index: Array | slice = slice(None), rows: Array | slice = slice(None)
+    ) -> Array:
+        features, owners = self.features[index], self.packing.owners[:, rows]
+        curves = np.empty((len(features), owners.shape[1]))
+        for run in chunks(len(features), owners.size, _CACHED_NUMBERS * _CHUNKS_OF_NODES):
+            terms = self._on_rows(features[run], rows)
+            curves[run] = terms[:, 0]
+            for layer, owner in enumerate(owners, 1):
+                curves[run] += terms[:, layer] * affine[run].take(owner, axis=1)
+        return curves
+
+    def weighted_sums(self, weight: Array, affine: Array, groups: int) -> Array:
+        sums = np.zeros((groups, self.rank))
+        for total, run in zip(sums, chunks(len(self), 1, len(self) // groups), strict=True):
+            features, amounts = self.features[run], affine[run]
+            total += self._on_rows(weight[run] @ features[:, 0])
+            for layer, owner in enumerate(self.packing.owners, 1):
+                if self.shapes is not None:
+                    mixed = amounts.T @ (weight[run, None] * features[:, layer])
+                    total += np.einsum("rk,rk->r", mixed.take(owner, axis=0), self.shapes)
+                    continue
+                for some in chunks(len(features), self.rank, _CACHED_NUMBERS):
+                    own = features[some, layer] * amounts[some].take(owner, axis=1)
+                    total += weight[run][some] @ own
+        return sums
+
+    def in_full(self) -> Array:
+        terms = self._on_rows(self.features)
+        return np.hstack([terms[:, :1], self.packing.unpacked(terms[:, 1:])])
+
+    def column_blocks(self, index: Array) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield columns of A of equal length, their rows, and values (columns, nodes, rows)."""
+        for layer, columns, rows in self.packing.blocks:
+            features = self.features[index, 1 + layer]
+            for some in chunks(len(columns), len(index) * rows.shape[1], _CACHED_NUMBERS):
+                values = self._on_rows(features, rows[some].ravel())
+                yield (
+                    columns[some],
+                    rows[some],
+                    values.reshape(-1, *rows[some].shape).swapaxes(0, 1),
+                )
 
 
 class LoadedRoot(NamedTuple):
@@ -30,18 +126,15 @@ def between_nodes(curves: Array, parameters: Array) -> LoadedRoot:
     return LoadedRoot(root[:, kept], loading[kept])
 
 
-def within_nodes(packing: Packing, layers: Array, spread: Array) -> LoadedRoot:
-    """Factor Σ A diag(spread²) Aᵀ over the nodes; `spread` is ``(nodes, parameters)``."""
+def within_nodes(nodes: PackedNodes, index: Array, spread: Array) -> LoadedRoot:
+    """Factor Σ A diag(spread²) Aᵀ over the nodes `index`; `spread` is ``(nodes, parameters)``."""
     roots, loadings = [], []
-    for layer, owners in enumerate(packing.owners):
-        owned = np.flatnonzero(owners >= 0)
-        for rows in (owned[places] for places in equal_runs(owners[owned])):
-            owner = owners[rows[:, 0]]
-            weight = spread.T[owner, :, None]
-            root, loading, kept = _principal(layers[:, layer, rows].swapaxes(0, 1) * weight, weight)
-            block = np.nonzero(kept)[0]
-            roots.append(_rows_at(root.swapaxes(1, 2)[kept], rows[block], len(owners)))
-            loadings.append(_rows_at(loading[kept], owner[block, None], packing.size))
+    for columns, rows, values in nodes.column_blocks(index):
+        weight = spread.T[columns, :, None]
+        root, loading, kept = _principal(values * weight, weight)
+        block = np.nonzero(kept)[0]
+        roots.append(_rows_at(root.swapaxes(1, 2)[kept], rows[block], nodes.rank))
+        loadings.append(_rows_at(loading[kept], columns[block, None], nodes.law.size))
     return LoadedRoot(sparse.vstack(roots).T, sparse.vstack(loadings))
 
 

@@ -3,16 +3,18 @@
 The dual spends a pass over all rows on each of its terms. Stacked, the factors share one pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 from scipy import sparse
 
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.terms import Term, TermMoments
-from pymc_mee._numerics.integration.term import NodeTerm
+from pymc_mee._numerics.integration.term import NodeTerm, PackedTerm
 from pymc_mee._utils.matrices import block_diagonal
 from pymc_mee._utils.typing import Array, Matrix
 
@@ -40,9 +42,27 @@ class Stack(Term):
         self._runs = coordinate_runs(terms)
 
     def tilt(self, eta: Array) -> TermMoments:
-        each = [term.tilt(eta[run]) for term, run in zip(self._terms, self._runs, strict=True)]
+        pairs = zip(self._terms, self._runs, strict=True)
+        return self._joined(eta, [term.tilt(eta[run]) for term, run in pairs])
+
+    def _joined(self, eta: Array, each: Sequence[TermMoments]) -> TermMoments:
         mean = np.concatenate([moments.mean for moments in each])
         return TermMoments(eta, sum(at.log_mgf for at in each), mean, Factors(self._terms, each))
+
+    def holding(
+        self, moments: TermMoments, masses: Mapping[int, Array | None]
+    ) -> tuple["Stack", TermMoments]:
+        """Return the stack in which some packed terms hold these masses, at the same tilt."""
+        twin, terms, each = copy(self), list(self._terms), list(moments.detail.moments)
+        for at, own in masses.items():
+            terms[at] = cast(PackedTerm, terms[at]).holding(own)
+            each[at] = terms[at].at(each[at].eta, each[at].detail.conditional)
+        twin._terms = terms
+        return twin, twin._joined(moments.eta, each)
+
+    def on_rows(self, index: int, columns: Array) -> Array:
+        """Return what columns of one term's coordinates add to the balances."""
+        return self.design[:, self._runs[index]] @ columns
 
     def root(self, moments: TermMoments) -> Matrix:
         return block_diagonal(moments.detail.roots)

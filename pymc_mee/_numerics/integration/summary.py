@@ -1,7 +1,7 @@
 """The moments of a factor's parameters, and how they respond to the data."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg, sparse
@@ -10,6 +10,7 @@ from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import TermMoments
 from pymc_mee._numerics.integration.nodes import Conditional
 from pymc_mee._numerics.integration.packed import between_nodes
+from pymc_mee._numerics.integration.term import NodeTerm, PackedTerm
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._utils.matrices import chunks, dense
 from pymc_mee._utils.typing import Array, Matrix
@@ -34,7 +35,7 @@ class FactorSummary(NamedTuple):
         return dense(self.root @ self.root.T)
 
 
-def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
+def summarize(term: NodeTerm, moments: TermMoments, root: Matrix) -> FactorSummary:
     """Return the moments of the parameters behind a `NodeTerm`."""
     probability, _, conditional = moments.detail
     origin = term.nodes.values[probability.argmax()]
@@ -47,10 +48,10 @@ def summarize(term: Any, moments: TermMoments, root: Matrix) -> FactorSummary:
     values = np.hstack([nodes.values[index] - origin, affine])
     mean = weight @ values
     centre = mean + np.concatenate([origin, law.center])
-    if nodes.packing is not None:
+    if isinstance(term, PackedTerm):
         own = np.append(np.zeros(split), weight @ conditional.affine.variance[index])
         spread = _sparse_root((values - mean) * np.sqrt(weight[:, None]), own)
-        return FactorSummary(centre, spread, term.loaded_root(moments, nodes.packing).loading)
+        return FactorSummary(centre, spread, term.loaded_root(moments).loading)
     weighted = (values - mean) * weight[:, None]
     covariance = weighted.T @ (values - mean)
     cross = np.zeros((len(root), len(mean)))

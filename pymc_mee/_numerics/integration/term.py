@@ -1,19 +1,28 @@
 """A factor on its nodes, as a term of the dual."""
 
+from copy import copy
+
 import numpy as np
 from scipy import sparse
 
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.terms import Term, TermMoments
-from pymc_mee._numerics.integration.nodes import NodeDetail, Nodes
-from pymc_mee._numerics.integration.packed import LoadedRoot, between_nodes, within_nodes
-from pymc_mee._utils.packing import Packing
+from pymc_mee._numerics.integration.nodes import Conditional, NodeDetail, Nodes
+from pymc_mee._numerics.integration.packed import (
+    LoadedRoot,
+    PackedNodes,
+    between_nodes,
+    within_nodes,
+)
+from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import largest, normalized
 
 _NEGLIGIBLE = 1e-8  # the share of a covariance that may be left out
 _BARRIER = 50.0  # from 30 to 100, groups that share a nonlinear parameter take the fewest steps
 _COSTLY = 1e9  # products in a covariance, from which it is kept for a tilt that is next to its own
+_CACHED_NUMBERS = 2**17
+_SAMPLED_ROWS = 512  # which show how the curves of packed nodes differ
 _UNCHANGED = 1e-2  # in log density on any node; the covariance changes by much less
 
 
@@ -31,8 +40,11 @@ class NodeTerm(Term):
         )
 
     def tilt(self, eta: Array) -> TermMoments:
+        return self.at(eta, self.nodes.given(eta))
+
+    def at(self, eta: Array, conditional: Conditional) -> TermMoments:
+        """Return the moments, given what the tilt does at each node."""
         nodes = self.nodes
-        conditional = nodes.given(eta)
         log_mgf, probability, log_probability = normalized(nodes.log_weight + conditional.exponent)
         mean = self._padded(nodes.weighted_sums(probability, conditional.affine.mean, 1)[0])
         return TermMoments(
@@ -41,8 +53,6 @@ class NodeTerm(Term):
 
     def root(self, moments: TermMoments) -> Matrix:
         nodes, detail = self.nodes, moments.detail
-        if nodes.packing is not None:
-            return self.loaded_root(moments, nodes.packing).root
         index = self._weighty(detail)
         if self._last is not None and self._is_near(detail, self._last[0], index):
             return self._last[1]
@@ -73,27 +83,6 @@ class NodeTerm(Term):
         change += np.abs(tilts * np.sqrt(now.conditional.affine.variance[index])).sum(axis=1)
         return bool(change.max() < _UNCHANGED)
 
-    def loaded_root(self, moments: TermMoments, packing: Packing) -> LoadedRoot:
-        """Return a sparse root for packed nodes, with its loadings on the parameters."""
-        nodes, (probability, _, conditional) = self.nodes, moments.detail
-        index = self._weighty(moments.detail)
-        weight, affine = np.sqrt(probability[index, None]), conditional.affine.mean[index]
-        values = np.hstack([nodes.values[index] - nodes.values[probability.argmax()], affine])
-        between = between_nodes(
-            weight * (nodes.curve_at(affine, index) - moments.mean),
-            weight * (values - probability[index] @ values),
-        )
-        spread = weight * np.sqrt(conditional.affine.variance[index])
-        within = within_nodes(packing, nodes.features[index, 1:], spread)
-        nonlinear = sparse.csr_array((within.loading.shape[0], nodes.values.shape[1]))
-        return LoadedRoot(
-            sparse.hstack([sparse.csc_array(between.root), within.root], format="csc"),
-            sparse.vstack(
-                [sparse.csr_array(between.loading), sparse.hstack([nonlinear, within.loading])],
-                format="csr",
-            ),
-        )
-
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         values, affine = self.nodes.lowest_values(direction, negligible)
         values[self.nodes.log_weight == -np.inf] = np.inf
@@ -106,3 +95,84 @@ class NodeTerm(Term):
     def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
         now, then = moments.detail, anchor.detail
         return float(now.probability @ (now.log_probability - then.log_probability)) / self._trust
+
+
+class PackedTerm(NodeTerm):
+    """A factor on packed nodes, whose roots are sparse.
+
+    If it holds `masses`, the nodes keep them under any tilt, and only the affine parameters move.
+    """
+
+    nodes: PackedNodes
+    masses: Array | None = None
+    _loaded: tuple[Array, LoadedRoot] | None = None
+
+    def holding(self, masses: Array | None) -> "PackedTerm":
+        twin = copy(self)
+        twin.masses, twin._loaded = masses, None
+        return twin
+
+    def at(self, eta: Array, conditional: Conditional) -> TermMoments:
+        if (masses := self.masses) is None:
+            return super().at(eta, conditional)
+        [mean] = self.nodes.weighted_sums(masses, conditional.affine.mean, 1)
+        detail = NodeDetail(masses, np.log(masses), conditional)
+        return TermMoments(eta, float(masses @ conditional.exponent), mean, detail)
+
+    def root(self, moments: TermMoments) -> Matrix:
+        return (self.loaded_root(moments) if self.masses is None else self._within(moments)).root
+
+    def _within(self, moments: TermMoments) -> LoadedRoot:
+        index, (probability, _, conditional) = self._weighty(moments.detail), moments.detail
+        spread = np.sqrt(probability[index, None] * conditional.affine.variance[index])
+        return within_nodes(self.nodes, index, spread)
+
+    def loaded_root(self, moments: TermMoments) -> LoadedRoot:
+        """Return the root with its loadings on the parameters. The last is kept for its summary."""
+        if self._loaded is None or self._loaded[0] is not moments.detail.probability:
+            self._loaded = None  # which frees it first
+            self._loaded = moments.detail.probability, self._loaded_root(moments)
+        return self._loaded[1]
+
+    def _loaded_root(self, moments: TermMoments) -> LoadedRoot:
+        nodes, (probability, _, conditional) = self.nodes, moments.detail
+        index = self._weighty(moments.detail)
+        weight, affine = np.sqrt(probability[index, None]), conditional.affine.mean[index]
+        values = np.hstack([nodes.values[index] - nodes.values[probability.argmax()], affine])
+        curves = nodes.curve_at(affine, index)
+        curves -= moments.mean
+        curves *= weight
+        between = between_nodes(curves, weight * (values - probability[index] @ values))
+        del curves
+        within = self._within(moments)
+        nonlinear = sparse.csr_array((within.loading.shape[0], nodes.values.shape[1]))
+        return LoadedRoot(
+            sparse.hstack([sparse.csc_array(between.root), within.root], format="csc"),
+            sparse.vstack(
+                [sparse.csr_array(between.loading), sparse.hstack([nonlinear, within.loading])],
+                format="csr",
+            ),
+        )
+
+    def principal_curves(self, moments: TermMoments) -> tuple[Array, Array]:
+        """Return two thin matrices whose product is about each node's curve less their mean."""
+        nodes, (probability, _, conditional) = self.nodes, moments.detail
+        affine = conditional.affine.mean
+        rows = np.random.default_rng(0).permutation(nodes.rank)[:_SAMPLED_ROWS]
+        sample = nodes.curve_at(affine, rows=rows) - moments.mean[rows]
+        # Each curve is first brought to one length, so that a vast one does not hide the rest.
+        sizes = np.linalg.norm(sample, axis=1, keepdims=True) + 1e-300
+        axes = between_nodes((sample / sizes).T, np.zeros((sample.shape[1], 0))).root
+        axes /= np.linalg.norm(axes, axis=0)
+        reader, curves = (axes / sizes).T, np.empty((axes.shape[1], nodes.rank))
+        for run in chunks(nodes.rank, len(nodes), _CACHED_NUMBERS):
+            curves[:, run] = reader @ (nodes.curve_at(affine, rows=run) - moments.mean[run])
+        axes *= sizes
+        return axes - probability @ axes, curves
+
+
+def node_term(design: Matrix, nodes: Nodes, extent: Array, trust: float) -> NodeTerm:
+    """Return the term that suits the nodes."""
+    return (PackedTerm if isinstance(nodes, PackedNodes) else NodeTerm)(
+        design, nodes, extent, trust
+    )

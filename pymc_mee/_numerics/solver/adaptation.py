@@ -21,8 +21,9 @@ from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.stack import Stack, factor_moments
 from pymc_mee._numerics.integration.summary import FactorSummary
 from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
-from pymc_mee._numerics.integration.term import NodeTerm
+from pymc_mee._numerics.integration.term import NodeTerm, node_term
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
+from pymc_mee._numerics.solver.masses import can_settle, settle
 from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.monitor import Monitor, OverBudgetError, logger
@@ -35,6 +36,8 @@ _STEPS_A_ROUND = 25
 _MOST_STUCK = 50  # rounds whose steps run out; along a steep wall of φ progress is slow
 _ROUGH = 0.5  # an error, in sds, too large for nodes to be worth sharpening
 _MANY_FACTORS = 16  # are stacked, if they are scattered
+_MOST_SETTLED = 8  # packed factors; each adds dozens of columns over all rows to a step of `settle`
+_CLOSE = 0.03  # an error of the means after which one more refinement tends to be the last
 _SCATTERED = 4  # a factor with less than one row in so many is stored as sparse
 _MOST_FOUND = 4096  # points kept from the searches of each factor
 _OVERSHOT = 0.3  # a rise in log 𝒫 on new nodes, beyond which λ is drawn back
@@ -75,9 +78,13 @@ class Adaptation:
             used[used] = self.rows[places[used]] == rows[used]
             self._places.append((used, places[used]))
         filled = sum(len(places) for _, places in self._places) / max(len(self.rows), 1)
-        self._stacked = len(self.integrators) > max(_MANY_FACTORS, _SCATTERED * filled) or any(
-            integrator.integrand.packing for integrator in self.integrators
+        packed = [at for at, each in enumerate(self.integrators) if each.integrand.packing]
+        self._stacked = bool(packed) or len(self.integrators) > max(
+            _MANY_FACTORS, _SCATTERED * filled
         )
+        self._settling = [at for at in packed if can_settle(self.integrators[at])]
+        if len(packed) > _MOST_SETTLED or self.balances.inequalities.size:
+            self._settling = []
         # Among many factors, the one that moves most would hold all others back.
         many = len(self.integrators) > _MANY_FACTORS
         self._trust = [each.trust * each.boldness**many for each in self.integrators]
@@ -105,7 +112,7 @@ class Adaptation:
                 design = sparse.csr_array(design)
             design = embed(design, places, len(self.rows))
             extent = embed(extent.T, places, len(self.rows)).T
-        return NodeTerm(design, nodes, extent, self._trust[index])
+        return node_term(design, nodes, extent, self._trust[index])
 
     def _lifted(self, dual: Dual, move: Move) -> Move:
         """Carry a move over to a dual whose bases may have grown."""
@@ -130,12 +137,15 @@ class Adaptation:
         safe, stuck = self.point.dual.origin(), 0
         if self.integrators and not self.point.noise.eta.any():
             self._resolve_curve()
+        self._approach()
         for round_ in range(_MOST_ROUNDS):
             most_steps = _STEPS_A_ROUND if self.integrators else _MOST_STEPS
             descent = minimize(self.point, most_steps, self.monitor.tick)
             self.point, status = descent.point, descent.status
             self.iterations += descent.iterations
-            self._report(round_, f"{descent.iterations} steps, {status.name.lower()}")
+            self._report(
+                f"Round {round_ + 1}", f"{descent.iterations} steps, {status.name.lower()}"
+            )
             stuck += status is Status.STUCK
             self._require_room(self._widened_for_pile)
             if status is Status.BLOCKED and self._confirms(descent.direction, descent.point):
@@ -149,8 +159,33 @@ class Adaptation:
                 return assessment
             if not converged:
                 self._follow(assessment)
-            self.point, safe = self._resume(self.point, safe)
+            self.point, safe = self._resume(self.point, safe, converged)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
+
+    def _approach(self) -> None:
+        """Alternate `settle` and better nodes, which spares the last digits of λ on rough ones."""
+        settled, worst = self._settled(self.point), np.inf
+        while settled is not None:
+            self.point = settled
+            if worst < _CLOSE:
+                return
+            self._report("Approach", "masses settled")
+            self._require_room(self._widened_for_pile)
+            assessment = self._assess(responsive=True)
+            if not self._sharpen(assessment):
+                return
+            self.point, _ = self._resume(settled, settled.dual.origin(), converged=False)
+            settled, worst = self.point if self._settling else None, assessment.worst
+
+    def _settled(self, point: DualPoint) -> DualPoint | None:
+        """Return a point next to the minimum, if groups share a factor and `settle` serves them."""
+        if not self._settling or point.value == np.inf:
+            return None
+        found, steps = settle(point, self._settling, self.monitor.tick)
+        self.iterations += steps
+        if found is None:
+            self._settling = []
+        return found
 
     def _follow(self, assessment: Assessment) -> None:
         """Let the nodes follow the tilt, and trust those further that did not have to."""
@@ -163,12 +198,12 @@ class Adaptation:
 
         self._trust = once_each(trust_after, self.integrators, assessment.focuses, self._trust)
 
-    def _report(self, round_: int, outcome: str) -> None:
+    def _report(self, stage: str, outcome: str) -> None:
         if logger.isEnabledFor(logging.DEBUG):
             logger.debug(
-                "Round %d on %d balances and %d nodes: %s; dual %.10g, residual %.1e, last error "
+                "%s on %d balances and %d nodes: %s; dual %.10g, residual %.1e, last error "
                 "of the means %.1e",
-                round_ + 1,
+                stage,
                 len(self.rows),
                 sum(len(integrator.nodes) for integrator in self.integrators),
                 outcome,
@@ -194,7 +229,7 @@ class Adaptation:
             self._require_room(self._widened_for_pile)
             assessment = self._assess(responsive=False)
             self.reached = assessment
-            self._report(round_, "λ is given")
+            self._report(f"Round {round_ + 1}", "λ is given")
             rough = rough and max(assessment.errors, default=0) > _ROUGH
             if rough:
                 self._follow(assessment)
@@ -204,17 +239,22 @@ class Adaptation:
 
     def improve(self, assessment: Assessment) -> bool:
         """Add nodes where they fall short or miss mass, and say whether any was added."""
+        if self._sharpen(assessment):
+            return True
+        jobs = _distinct(zip(self.integrators, assessment.focuses, assessment.goals, strict=True))
+        return sum(each.finds_missed_mass(focus, goal) for each, focus, goal in jobs) > 0
+
+    def _sharpen(self, assessment: Assessment) -> bool:
+        """Add nodes where they fall short, and say whether any did."""
         fields = assessment.focuses, assessment.errors, assessment.goals
-        jobs = list(zip(self.integrators, *fields, strict=True))
-        short = _distinct(job for job in jobs if not job[2] <= job[3])
-        if short:
+        jobs = zip(self.integrators, *fields, strict=True)
+        if short := _distinct(job for job in jobs if not job[2] <= job[3]):
             digits = np.log(max(assessment.worst, self.tolerance)) / np.log(self.tolerance)
             count = sum(len(integrator.nodes) for integrator in self.integrators)
             self.monitor.report(0.9 * digits, f"{count:,} nodes, error {assessment.worst:.0e}")
-            for integrator, focus, error, goal in short:
-                integrator.sharpen(focus, error, goal)
-            return True
-        return sum(job[0].finds_missed_mass(job[1], job[3]) for job in _distinct(jobs)) > 0
+        for integrator, focus, error, goal in short:
+            integrator.sharpen(focus, error, goal)
+        return bool(short)
 
     def _assess(self, responsive: bool) -> Assessment:
         multipliers = [
@@ -290,7 +330,7 @@ class Adaptation:
                 return False
         return True
 
-    def _resume(self, before: DualPoint, safe: Move) -> tuple[DualPoint, Move]:
+    def _resume(self, before: DualPoint, safe: Move, converged: bool) -> tuple[DualPoint, Move]:
         """Carry λ over to new nodes, drawing it back if they show that it overshot."""
         # Inexact steps beside a vast φ part η from λ, and would balance the data at a wrong P*.
         if not before.dual.is_lifted(before.position):
@@ -298,7 +338,10 @@ class Adaptation:
         dual = self.dual()
         point = dual.at(self._lifted(dual, before.position))
         pairs = zip(point.terms, before.terms, strict=True)
-        if sum(now.log_mgf - then.log_mgf for now, then in pairs) < _OVERSHOT:
+        is_safe = sum(now.log_mgf - then.log_mgf for now, then in pairs) < _OVERSHOT
+        if not (is_safe and converged) and (settled := self._settled(point)):
+            return settled, safe
+        if is_safe:
             return point, point.position
         refuge = min(
             dual.at(self._lifted(dual, safe)), dual.at(dual.origin()), key=lambda p: p.value

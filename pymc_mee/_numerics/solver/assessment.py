@@ -21,7 +21,7 @@ from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integra
 from pymc_mee._numerics.integration.stack import Stack, coordinate_runs, factor_moments, split_roots
 from pymc_mee._numerics.integration.summary import FactorSummary, parameter_covariance, summarize
 from pymc_mee._utils.indexing import once_each
-from pymc_mee._utils.matrices import dense
+from pymc_mee._utils.matrices import chunks, dense
 from pymc_mee._utils.typing import Array, Matrix
 
 _BESIDE_PARTICLES = 100  # times its default tolerance, the roughest that cubature then becomes
@@ -29,6 +29,7 @@ _CONSTANT = 1e-6  # the least spread of a term, as a share of its size, to measu
 _ROUNDING = 30 * EPS  # of an integral, relative to the terms of its exponent
 _SKETCH = 32  # random directions, which give a length to within an eighth
 _MOST_SOLVES = 256  # coordinates, beyond which the sketch is used
+_SOLVED_NUMBERS = 2**20  # in one solve, which holds several arrays of that size
 _BLAMELESS = 0.01  # a factor with less than this share of the largest error is not refined for it
 
 
@@ -81,7 +82,7 @@ def assess(
         errors = integrator.errors(focus)
         total = errors.total(focus.on(integrator.basis))
         # Two rules can err alike in one direction, and the basis drops a little of φ.
-        dropped = integrator.basis.floor * (integrator.basis.rank < len(focus.multipliers))
+        dropped = integrator.basis.floor * (integrator.basis.stored_rank < len(focus.multipliers))
         sd = np.fmin(np.sqrt(summaries[index].variance) / integrator.scale, 1)
         if (count := copies[id(integrator)]) > 1:  # which err alike, and not in quadrature
             errors = replace(errors, features=errors.features * np.sqrt(count))
@@ -196,9 +197,10 @@ class _Sketched(_Solved):
         effects = self._effects
         if self._curvature is not None:
             ends = np.cumsum([design.shape[1] for design in self._designs])[:-1]
-            pairs = zip(self._designs, np.split(self._causes, ends), strict=True)
-            rhs: Matrix = sum(design @ causes for design, causes in pairs)
-            effects = effects + self._shifts(self._curvature.solve(rhs)[1])
+            for some in chunks(2 * _SKETCH, len(self._noise), _SOLVED_NUMBERS):
+                pairs = zip(self._designs, np.split(self._causes[:, some], ends), strict=True)
+                rhs: Matrix = sum(design @ causes for design, causes in pairs)
+                effects[:, some] += self._shifts(self._curvature.solve(rhs)[1])
         lengths = np.linalg.norm(effects.reshape(len(effects), 2, _SKETCH), axis=2)
         combined = lengths.sum(axis=1) + self._margins
         # The shares are not known apart. A mean's own factor is blamed, and those that err most.

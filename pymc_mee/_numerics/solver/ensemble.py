@@ -12,7 +12,7 @@ from pymc_mee._numerics.dual.terms import TermMoments, sparse_root
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
 from pymc_mee._numerics.integration.rejection import Sampler
 from pymc_mee._numerics.integration.summary import FactorSummary
-from pymc_mee._numerics.integration.term import NodeTerm
+from pymc_mee._numerics.integration.term import node_term
 from pymc_mee._numerics.laws.base import Tilted
 from pymc_mee._numerics.problem import Curve
 from pymc_mee._numerics.solver.state import Saved
@@ -186,7 +186,7 @@ class Ensemble:
         roots = []
         for integrator, eta in map(self._live, range(len(self.factors))):
             design = integrator.basis.design
-            term = NodeTerm(design, integrator.nodes, integrator.extent, integrator.trust)
+            term = node_term(design, integrator.nodes, integrator.extent, integrator.trust)
             roots.append((integrator.integrand.rows, design @ term.root(term.tilt(eta))))
         return roots
 

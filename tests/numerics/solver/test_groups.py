@@ -64,6 +64,31 @@ def test_stacked_and_packed_factors_match_plain_ones(shared, monkeypatch):
     assert np.abs((draws.mean(axis=0) - found.mean) / found.sd).max() < 4.5 / np.sqrt(2000)
 
 
+def test_a_shared_rate_takes_no_more_steps_or_room_a_node_for_more_groups():
+    few, many = (solution_of(panel(groups, "rate")) for groups in (100, 1200))
+    assert many.iterations <= min(few.iterations + 8, 25)
+    sizes = [each.ensemble.factors[0].integrator.nodes.features[0].size for each in (few, many)]
+    assert sizes[1] <= sizes[0] + 4 < 50
+
+
+def test_two_shared_rates_are_settled_together(monkeypatch):
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 5)
+    y = (
+        rng.uniform(1, 3, (40, 1)) * np.exp(-0.3 * x)
+        + np.exp(-3 * x)
+        + rng.normal(0, 0.05, (40, 5))
+    )
+    with pm.Model() as model:
+        decays = pt.exp(-pm.Uniform("rate", [0, 1], [1, 5])[:, None] * x)
+        mean = pm.Uniform("start", 0, 5, shape=(40, 2))[:, :, None] * decays
+        pm.Normal("y", mean.sum(axis=1), 0.05, observed=y)
+    found = solution_of(model)
+    monkeypatch.setattr(adaptation, "_MOST_SETTLED", 0)
+    plain = solution_of(model)
+    assert np.all(np.abs(found.mean - plain.mean) <= found.mean_error + plain.mean_error)
+    assert found.iterations < plain.iterations
+
+
 @pytest.mark.parametrize("shared", ["level", "rate"])
 def test_a_row_out_of_reach_is_named(shared):
     with pytest.raises(mee.InfeasibleError, match=r"y\[5\]"):
