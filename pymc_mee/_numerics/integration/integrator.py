@@ -29,6 +29,7 @@ from pymc_mee._utils.monitor import MOST_NODES, MOST_VALUES, OverBudgetError
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest, normalized, resampled
 
+SKETCH = 32  # random directions, which give a length to within an eighth
 _RECHECK = 4  # φ is searched for a pole again once it is this many times its checked size
 _NOTICED = 1e-3  # of the tolerance: less rounding of φ, in units, is not worth measuring
 _ROUNDING_SAMPLES = 64
@@ -39,6 +40,11 @@ _THOROUGH = 5e7, 2**10, 2**18  # the values of φ that may back a conflict; fewe
 _BATCHES, _CORNERS = 16, 16  # of those points, whose best two each start a climb, as corners do
 _DIFFERENCE = 1e-7  # of the cube, near the root of the machine's precision
 _POLISHING = {"maxfun": 60, "ftol": 1e-14, "gtol": 0}  # to rounding, as the slope has no unit
+
+
+def random_signs(rng: np.random.Generator, count: int) -> Array:
+    """Return a matrix whose product with a row of `count` numbers has about its length."""
+    return np.copysign(SKETCH**-0.5, rng.random((count, SKETCH)) - 0.5)
 
 
 class Focus(NamedTuple):
@@ -65,9 +71,12 @@ class Focus(NamedTuple):
     def influence(self, nodes: Nodes) -> Array:
         """Return how much a unit of mass at each node would move P*, in sds; at least 1."""
         affine = nodes.given(self.eta).affine.mean if nodes.law.size else nodes.features[:, 1:, 0]
-        squares, centre = np.ones(len(nodes)), self.whitener @ self.mean
-        for run in row_chunks(len(nodes), nodes.rank, gram_rows(nodes.rank)):
-            whitened = nodes.curve_at(affine[run], run) @ self.whitener[:, : nodes.rank].T
+        whitener = self.whitener
+        if len(whitener) > 2 * SKETCH:
+            whitener = random_signs(np.random.default_rng(0), len(whitener)).T @ whitener
+        squares, centre = np.ones(len(nodes)), whitener @ self.mean
+        for run in row_chunks(len(nodes), nodes.rank, gram_rows(len(whitener))):
+            whitened = nodes.curve_at(affine[run], run) @ whitener[:, : nodes.rank].T
             whitened -= centre
             squares[run] += np.einsum("nq,nq->n", whitened, whitened)
         return np.sqrt(squares)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from pymc_mee._numerics.dual.factorizations import covariance_root, row_chunks
 from pymc_mee._utils.typing import Array
@@ -51,18 +50,19 @@ class GaussianMixture(NamedTuple):
         return 1 + _WIDENING / np.sqrt(self.means.shape[1])
 
     def _terms(self, points: Array) -> tuple[Array, Array]:
-        """Return each component's log weight and constant, and its squared distances (N, K)."""
+        """Return each component's log weight and constant, and its squared distances (K, N)."""
         count, dimension = self.means.shape
         inverse = np.linalg.inv(self.roots)
-        offsets = np.einsum("kij,kj->ki", inverse, self.means).ravel()
-        distances = np.empty((len(points), count))
+        offsets = np.einsum("kij,kj->ki", inverse, self.means).reshape(-1, 1)
+        distances = np.empty((count, len(points)))
         for rows in row_chunks(len(points), count * dimension, 256):
-            whitened = points[rows] @ inverse.reshape(-1, dimension).T
+            whitened = inverse.reshape(-1, dimension) @ points[rows].T
             whitened -= offsets
-            whitened = whitened.reshape(-1, count, dimension)
-            distances[rows] = np.einsum("nkd,nkd->nk", whitened, whitened)
+            whitened = whitened.reshape(count, dimension, -1)
+            distances[:, rows] = np.einsum("kdn,kdn->kn", whitened, whitened)
         log_det = np.log(np.einsum("kii->ki", self.roots)).sum(axis=1)
-        return np.log(self.weights) - log_det - dimension / 2 * np.log(2 * np.pi), distances
+        constant = np.log(self.weights) - log_det - dimension / 2 * np.log(2 * np.pi)
+        return constant[:, None], distances
 
     @property
     def split_weights(self) -> Array:
@@ -73,17 +73,15 @@ class GaussianMixture(NamedTuple):
         """Return each part's share of the density at points, and the log density."""
         constant, distances = self._terms(points)
         shrink, dimension = self._widening**-2, self.means.shape[1]
-        parts = np.empty((len(points), 2 * len(constant)))
-        parts[:, ::2] = constant + np.log1p(-_WIDE_SHARE) - 0.5 * distances
+        parts = np.empty((2 * len(constant), len(points)))
+        parts[::2] = constant + np.log1p(-_WIDE_SHARE) - 0.5 * distances
         wide = np.log(_WIDE_SHARE) + dimension / 2 * np.log(shrink)
-        parts[:, 1::2] = constant + wide - 0.5 * shrink * distances
-        top = parts.max(axis=1)
-        parts = np.exp(np.maximum(parts - top[:, None], -300))
-        total = parts @ np.ones(parts.shape[1])
-        return parts / total[:, None], top + np.log(total)
+        parts[1::2] = constant + wide - 0.5 * shrink * distances
+        shares, log_density = _softmax(parts)
+        return shares.T, log_density
 
     def log_density(self, points: Array) -> Array:
-        chunks = np.array_split(points, 1 + len(points) // 2**13)
+        chunks = np.array_split(points, 1 + len(points) // 2**11)
         return np.concatenate([self.shares(chunk)[1] for chunk in chunks])
 
     def place(self, picks: Array, normal: Array) -> Array:
@@ -104,42 +102,49 @@ def fit_mixture(
     points: Array, weights: Array, count: int, rng: np.random.Generator
 ) -> GaussianMixture:
     """Fit `count` components to points whose weights sum to 1, by expectation maximisation."""
-    overall = _maximize(points, weights[:, None], None)
+    overall = _maximize(points, weights[None], None)
     if count == 1:
         return overall
-    whitened = np.linalg.solve(overall.roots[0], (points - overall.means).T).T
+    whitened = np.linalg.solve(overall.roots[0], (points - overall.means).T)
     distances, nearest, labels = np.ones(len(points)), np.full(len(points), np.inf), 0 * weights
     for label in range(count):  # seeds far from each other, as in k-means++
         chance = weights * distances + 1e-300
-        seed = whitened[rng.choice(len(points), p=chance / chance.sum())]
-        to_seed = np.sum((whitened - seed) ** 2, axis=1)
+        seed = whitened[:, [rng.choice(len(points), p=chance / chance.sum())]]
+        to_seed = np.sum((whitened - seed) ** 2, axis=0)
         labels = np.where(to_seed < nearest, label, labels)
         distances = nearest = np.minimum(nearest, to_seed)
-    mixture = _maximize(points, weights[:, None] * (labels[:, None] == np.arange(count)), overall)
+    mixture = _maximize(points, weights * (labels == np.arange(count)[:, None]), overall)
     for _ in range(_EM_STEPS):
         constant, squared = mixture._terms(points)
-        shares = special.softmax(constant - 0.5 * squared, axis=1)
-        mixture = _maximize(points, weights[:, None] * shares, overall)
+        mixture = _maximize(points, weights * _softmax(constant - 0.5 * squared)[0], overall)
     return mixture
 
 
+def _softmax(logs: Array) -> tuple[Array, Array]:
+    """Return each row's share of the columns, in place of `logs`, and the log of their totals."""
+    logs -= (top := logs.max(axis=0))
+    shares = np.exp(np.maximum(logs, -300, out=logs), out=logs)  # subnormal numbers are slow
+    shares /= (total := shares.sum(axis=0))
+    return shares, top + np.log(total)
+
+
 def _maximize(points: Array, shares: Array, overall: GaussianMixture | None) -> GaussianMixture:
-    """Return the components that best fit points given their shares (N, K) of each."""
-    shares = shares[:, shares.sum(axis=0) > _EMPTY]
-    weights = shares.sum(axis=0)
-    shares = shares / weights
-    means, dimension = shares.T @ points, points.shape[1]
+    """Return the components that best fit points given their shares (K, N) of each."""
+    shares = shares[shares.sum(axis=1) > _EMPTY]
+    weights = shares.sum(axis=1)
+    shares /= weights[:, None]
+    means, dimension = shares @ points, points.shape[1]
     covariances = np.empty((len(means), dimension, dimension))
-    for component, (mean, share) in enumerate(zip(means, shares.T, strict=True)):
+    for component, (mean, share) in enumerate(zip(means, shares, strict=True)):
         members = np.flatnonzero(share > _FAINT / len(points))
-        centred = (points[members] - mean) * np.sqrt(share[members, None])
+        centred = points.take(members, axis=0)
+        centred -= mean
+        centred *= np.sqrt(share[members, None])
         covariances[component] = centred.T @ centred
     if overall is not None:
         # A component with few points borrows the shape of the others.
         pooled = np.einsum("k,kij->ij", weights, covariances)
-        borrowed = (1 / (1 + 1 / (_BORROWED * dimension * np.sum(shares**2, axis=0))))[
-            :, None, None
-        ]
+        borrowed = 1 / (1 + 1 / (_BORROWED * dimension * np.sum(shares**2, axis=1)[:, None, None]))
         floor = _THINNEST * overall.roots[0] @ overall.roots[0].T
         covariances = (1 - borrowed) * covariances + borrowed * pooled + floor
     roots = [covariance_root(covariance + 1e-24 * np.eye(dimension)) for covariance in covariances]

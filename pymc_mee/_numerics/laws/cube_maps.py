@@ -64,29 +64,33 @@ class ProductMap(CubeMap):
         self.entries = np.empty(dimension, dtype=int)
         self.scale = np.empty(self.size)
         self.log_volume = float(sum(cube_map.log_volume for _, cube_map in parts))
-        self._parts = []
+        uses: dict[int, list[tuple[Array, Array, CubeMap]]] = {}
         start = 0
         for entries, cube_map in parts:
-            index, axes = (
-                np.asarray(entries, dtype=np.intp),
-                slice(start, start + cube_map.dimension),
-            )
+            index, axes = np.asarray(entries, dtype=np.intp), start + np.arange(cube_map.dimension)
             self.levels[axes], self.open_ends[axes] = cube_map.levels, cube_map.open_ends
             self.entries[axes], self.scale[index] = index[cube_map.entries], cube_map.scale
-            self._parts.append((index, axes, cube_map))
-            start = axes.stop
+            uses.setdefault(id(cube_map), []).append((index, axes, cube_map))
+            start += cube_map.dimension
+        # A map that recurs, as for random effects, takes all its entries in one call.
+        self._parts = [
+            (np.array(index), np.array(axes), maps[0])
+            for index, axes, maps in (zip(*each, strict=True) for each in uses.values())
+        ]
 
     def __call__(self, unit: Array) -> tuple[Array, Array]:
         values, log_density = np.empty((len(unit), self.size)), np.zeros(len(unit))
         for index, axes, cube_map in self._parts:
-            values[:, index], term = cube_map(unit[:, axes])
-            log_density += term
+            own, term = cube_map(unit[:, axes].reshape(len(unit) * len(axes), cube_map.dimension))
+            values[:, index] = own.reshape(len(unit), *index.shape)
+            log_density += term.reshape(len(unit), len(axes)).sum(axis=1)
         return values, log_density
 
     def from_uniform(self, uniform: Array) -> Array:
         unit = np.empty(uniform.shape)
         for _, axes, cube_map in self._parts:
-            unit[:, axes] = cube_map.from_uniform(uniform[:, axes])
+            for own in axes:
+                unit[:, own] = cube_map.from_uniform(uniform[:, own])
         return unit
 
 

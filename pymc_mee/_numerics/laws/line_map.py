@@ -45,9 +45,11 @@ class Stretch(NamedTuple):
 
     def at(self, tau: Array) -> tuple[Array, Array]:
         """Return y and its slope in τ."""
-        t = _SOFTNESS * np.sinh(tau / _SOFTNESS)
-        slope = self.width * np.cosh(t) * np.cosh(tau / _SOFTNESS)
-        return self.location + self.width * np.sinh(t), slope
+        inner = np.sinh(tau / _SOFTNESS)
+        outer = np.sinh(t := _SOFTNESS * inner)
+        # The product of their cosh, at a fraction of its cost
+        slope = np.sqrt(1 + inner * inner) * (np.abs(outer) + np.exp(-np.abs(t)))
+        return self.location + self.width * outer, self.width * slope
 
     def tau(self, y: Array) -> Array:
         """Return the τ that maps to `y`."""

@@ -17,7 +17,13 @@ import numpy as np
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import EPS, DualPoint
 from pymc_mee._numerics.dual.terms import LinearTerm, tolerance_unit
-from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
+from pymc_mee._numerics.integration.integrator import (
+    SKETCH,
+    ErrorTerms,
+    Focus,
+    Integrator,
+    random_signs,
+)
 from pymc_mee._numerics.integration.stack import Stack, coordinate_runs, factor_moments, split_roots
 from pymc_mee._numerics.integration.summary import FactorSummary, parameter_covariance, summarize
 from pymc_mee._utils.indexing import once_each
@@ -27,7 +33,6 @@ from pymc_mee._utils.typing import Array, Matrix
 _BESIDE_PARTICLES = 100  # times its default tolerance, the roughest that cubature then becomes
 _CONSTANT = 1e-6  # the least spread of a term, as a share of its size, to measure errors against
 _ROUNDING = 30 * EPS  # of an integral, relative to the terms of its exponent
-_SKETCH = 32  # random directions, which give a length to within an eighth
 _MOST_SOLVES = 256  # coordinates, beyond which the sketch is used
 _SOLVED_NUMBERS = 2**20  # in one solve, which holds several arrays of that size
 _BLAMELESS = 0.01  # a factor with less than this share of the largest error is not refined for it
@@ -166,20 +171,17 @@ class _Sketched(_Solved):
 
     def _prepare(self, point: DualPoint) -> None:
         self._rng, self._runs = np.random.default_rng(0), coordinate_runs(factor_moments(point)[0])
-        self._pulls = np.zeros((self._runs[-1].stop, _SKETCH))
+        self._pulls = np.zeros((self._runs[-1].stop, SKETCH))
         if self._curvature is not None:  # H⁻¹ times a vector of covariance H has covariance H⁻¹
-            noise, shift = (self._signs(size) for size in self._curvature.matrix.shape)
+            noise, shift = (random_signs(self._rng, size) for size in self._curvature.matrix.shape)
             solution = self._curvature.solve(self._noise * noise, shift)[0]
             self._pulls = np.vstack([design.T @ solution for design in self._designs])
         # Drawn apart from `add`'s, or one factor's new cells would change the norms of all later
         # ones, and among thousands a few would fall short by chance in every round.
-        self._directions = self._signs(len(self._pulls))
-        self._causes = np.zeros((len(self._pulls), 2 * _SKETCH))
-        self._effects = np.zeros((len(self._scale), 2 * _SKETCH))
+        self._directions = random_signs(self._rng, len(self._pulls))
+        self._causes = np.zeros((len(self._pulls), 2 * SKETCH))
+        self._effects = np.zeros((len(self._scale), 2 * SKETCH))
         self._margins = np.zeros(len(self._scale))
-
-    def _signs(self, count: int) -> Array:
-        return np.copysign(_SKETCH**-0.5, self._rng.random((count, _SKETCH)) - 0.5)
 
     def whitener(self, index: int, spread: float) -> Array:
         run = self._runs[index]
@@ -187,7 +189,10 @@ class _Sketched(_Solved):
 
     def add(self, index: int, errors: ErrorTerms, margin: Array) -> None:
         # The first half of the columns measures the signed sums, and the second the scatter.
-        signs, causes = self._signs(len(errors.mass) + 1), self._causes[self._runs[index]]
+        signs, causes = (
+            random_signs(self._rng, len(errors.mass) + 1),
+            self._causes[self._runs[index]],
+        )
         mixing = np.hstack([np.tile(signs[0], (len(errors.mass), 1)), errors.coverage * signs[1:]])
         causes[:] = errors.features[:, : len(causes)].T @ mixing
         self._effects[self._own[index]] = errors.parameters[:, : len(margin)].T @ mixing
@@ -197,11 +202,11 @@ class _Sketched(_Solved):
         effects = self._effects
         if self._curvature is not None:
             ends = np.cumsum([design.shape[1] for design in self._designs])[:-1]
-            for some in chunks(2 * _SKETCH, len(self._noise), _SOLVED_NUMBERS):
+            for some in chunks(2 * SKETCH, len(self._noise), _SOLVED_NUMBERS):
                 pairs = zip(self._designs, np.split(self._causes[:, some], ends), strict=True)
                 rhs: Matrix = sum(design @ causes for design, causes in pairs)
                 effects[:, some] += self._shifts(self._curvature.solve(rhs)[1])
-        lengths = np.linalg.norm(effects.reshape(len(effects), 2, _SKETCH), axis=2)
+        lengths = np.linalg.norm(effects.reshape(len(effects), 2, SKETCH), axis=2)
         combined = lengths.sum(axis=1) + self._margins
         # The shares are not known apart. A mean's own factor is blamed, and those that err most.
         excess, own = combined.max() / tolerance, [combined[at].max() for at in self._own]
