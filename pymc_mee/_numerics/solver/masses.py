@@ -21,16 +21,11 @@ from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import normalized, tempered
 
 _MOST_STEPS = 40
-_SETTLED = (
-    1e-2  # a decrement, and a KL divergence, from which Newton's method needs two steps or three
-)
+_SETTLED = 1e-2  # a decrement and a KL divergence from which Newton's method needs 2 or 3 steps
 _KEPT = 0.1  # of the last masses, in the curvature: a node that has lost its mass may regain it
 _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may hold them all
 _COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `_best_masses`, and steps at each
-_ROUGH, _UNMEASURED = (
-    0.1,
-    1e-6,
-)  # decrements at which it is lowered, and a full step is taken on trust
+_ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
 _FINE = 1e-12  # the error that the masses may put in the decrement of the step for λ
 _STEEP = 100.0  # a tilt, over the sd, that lies past the domain of any law with an exponential tail
 _LENGTHS = 0.5 ** np.arange(12)
@@ -138,7 +133,8 @@ def _best_masses(levels: Array, slopes: Array, counts: Array) -> list[Array]:
             means = np.add.reduceat(masses[:, None] * slopes, starts)
             centred = (slopes - means.repeat(counts, axis=0)) * np.sqrt(masses)[:, None]
             root = covariance_root(identity + centred.T @ centred / temperature)
-            step = linalg.lapack.dpotrs(root, pull := means.sum(axis=0) - z, lower=True)[0]
+            pull = means.sum(axis=0) - z  # empty while the curve is the same on all nodes
+            step = linalg.cho_solve((root, True), pull, check_finite=False)
             decrement = pull @ step / temperature
             if not (decrement > _ROUGH if stage else pull @ pull > _FINE):
                 break

@@ -4,6 +4,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+from scipy.special import softmax
 
 import pymc_mee as mee
 from pymc_mee._graphs.tracing import evaluator
@@ -87,6 +88,23 @@ def test_two_shared_rates_are_settled_together(monkeypatch):
     plain = solution_of(model)
     assert np.all(np.abs(found.mean - plain.mean) <= found.mean_error + plain.mean_error)
     assert found.iterations < plain.iterations
+
+
+def test_amplitudes_centred_on_zero_match_a_dense_grid():
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 5)
+    y = rng.uniform(1, 3, (30, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.05, (30, 5))
+    with pm.Model() as model:
+        rate = pm.Uniform("rate", 0, 3)
+        pm.Normal(
+            "y", pm.Normal("start", 0, 2, shape=(30, 1)) * pt.exp(-rate * x), 0.05, observed=y
+        )
+    found = solution_of(model)
+    rates, multipliers = (np.arange(40_000) + 0.5) * 3 / 40_000, found.multipliers.reshape(y.shape)
+    shapes = np.exp(-np.outer(rates, x))
+    starts = -(2**2) * shapes @ multipliers.T  # their means, given the rate
+    masses = softmax(np.sum(starts**2, axis=1) / (2 * 2**2))
+    np.testing.assert_allclose((starts.T * masses) @ shapes - 0.05**2 * multipliers, y, atol=1e-4)
+    assert found.mean[0] == pytest.approx(masses @ rates, abs=1e-4)
 
 
 @pytest.mark.parametrize("shared", ["level", "rate"])
