@@ -21,15 +21,20 @@ def on_distinct_points(
 ) -> list[Step]:
     """Return steps with the same `result`. They also use the registers from `spare` on."""
     every = tuple(range(len(held)))
-    codes = [np.unique(row, return_inverse=True)[1] for row in held]
 
     @cache
     def distinct(axes: Axes) -> tuple[Array, Array]:
         """Return one point of each kind, and each point's kind."""
         if axes == every:
             return np.arange(held.shape[1]), np.arange(held.shape[1])
-        keys = sum((codes[k] * held.shape[1] ** at for at, k in enumerate(axes)), 0 * codes[0])
-        return np.unique(keys, return_index=True, return_inverse=True)[1:]
+        if len(axes) > 1:
+            keys = distinct(axes[1:])[1] * held.shape[1] + distinct(axes[:1])[1]
+        else:
+            keys = held[axes[0]] if axes else np.zeros(held.shape[1])
+        values, kinds = np.unique(keys, return_inverse=True)
+        examples = np.empty(len(values), int)  # `return_index` would take a slow, stable sort
+        examples[kinds] = np.arange(len(kinds))
+        return examples, kinds
 
     def aligned(source: int, axes: Axes, target: int) -> int:
         if holds.get(source, axes) == axes:

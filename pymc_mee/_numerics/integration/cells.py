@@ -7,6 +7,7 @@ import numpy as np
 from pymc_mee._utils.typing import Array
 
 _LEAST_LEFT = 0.25  # the share of the error left unhalved in one pass, before all is measured again
+_AIM = 0.8  # of the goal, for the cells that are left; the halves err a little too
 
 
 class Cells(NamedTuple):
@@ -73,8 +74,11 @@ def worst_cells(scores: Array, reduction: float) -> Array:
     if reduction >= 1:  # NaN, where the check rule dwarfs the other, must halve a cell
         return np.zeros(0, int)
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf))
-    left = 1 - np.cumsum(scores[order]) / scores.sum()
-    return order[: 1 + np.count_nonzero(left > max(0.5 * reduction, _LEAST_LEFT))]
+    shares = scores[order] / scores.sum()
+    left, squared = 1 - np.cumsum(shares), 1 - np.cumsum(shares**2) / (shares @ shares)
+    # Most of the error is a root sum of squares, which falls sooner than the sum.
+    is_needed = (left > _LEAST_LEFT) & (squared > (_AIM * reduction) ** 2)
+    return order[: 1 + np.count_nonzero(is_needed)]
 
 
 def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:

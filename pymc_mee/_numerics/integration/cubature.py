@@ -12,11 +12,12 @@ import numpy as np
 from pymc_mee._numerics.dual.factorizations import row_chunks
 from pymc_mee._numerics.integration.cells import Cells, halved, is_partition, worst_cells
 from pymc_mee._numerics.integration.climb import climb
-from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
+from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator, Resources
 from pymc_mee._numerics.integration.nodes import Nodes, NodeStore
 from pymc_mee._numerics.integration.rejection import Rejection, Sampler
 from pymc_mee._numerics.integration.rules import Rule, rule_for
 from pymc_mee._utils.monitor import OverBudgetError
+from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import largest
 
@@ -28,7 +29,7 @@ _MOST_KEPT_PROBES = 256
 _IRRELEVANT = 60.0  # a log density this far below the normaliser
 _COVERAGE = 2.5  # root sums of squares of the cells' errors, added to their signed sum
 _ERROR_IN_SDS = 4  # the error, in sds, that goes with an error of 1 in widths of the prior
-_UNDERCUT = 0.7  # the share of a goal to aim at, so that a small move of λ does not undo it
+_UNDERCUT = 0.9  # the share of a goal to aim at, so that a small move of λ does not undo it
 _MISSED_SHARE = 0.25  # of the goal, that unseen mass in one cell may cost
 _ROUGH_AXIS = 0.3  # an axis with this share of a cell's greatest roughness is halved too
 # In log density, for a probe against its cell
@@ -40,6 +41,7 @@ _HOLLOW = 0.5  # an interpolant this far above its nodes shows a ridge between t
 _SAMPLING_BIAS = 1e-4  # the mass that draws may misplace
 _FIRST_CUTS = {1: 4, 2: 2}  # of each axis, by dimension; in more, one cell has nodes enough
 _PART_WAY = 0.01  # of the error, or of its square if less: the goal while λ will move again
+_NEARLY = 3.0  # times the goal, within which that is not worth another round
 _DEEPEST = 1e4  # below a cell's highest log density, where its interpolant's data are cut off
 _PROBE_VALUES, _FEWEST_PROBES = 5e5, 128  # of φ, that one search for missed mass may cost
 _MOST_ON_A_LINE, _MOST_PROBES = 2**12, 2**14
@@ -53,6 +55,7 @@ class Cubature(Integrator):
 
     name, default_tolerance, trust = "cubature", 1e-6, 3.0
     boldness, unaligned = 4.0, 0.1
+    _stores: list[NodeStore] | None = None  # behind the nodes, once this solve has its own
 
     @cached_property
     def _rule(self) -> Rule:
@@ -69,7 +72,7 @@ class Cubature(Integrator):
         self._lower, self._width = layout["lower"], layout["width"]
         stores = [NodeStore(len(self._lower) * len(grid.points)) for grid in self._rule.grids]
         self.nodes, self._check = self._add_cells(self._lower, self._width, stores)
-        self._kept_probes = self.nodes[:0]
+        self._kept_probes, self._stores = self.nodes[np.zeros(0, int)], None
         self._measured: tuple[Array, Cells] | None = None
 
     def vetted(self, layout: dict[str, Array]) -> dict[str, Array] | None:
@@ -82,6 +85,11 @@ class Cubature(Integrator):
 
     def layout(self) -> dict[str, Array]:
         return {"lower": self._lower, "width": self._width, "bounds": self.integrand.bounds}
+
+    def moved_to(self, resources: Resources) -> "Cubature":
+        twin = super().moved_to(resources)
+        twin._stores = None
+        return twin
 
     def released(self) -> "Cubature":
         twin = super().released()
@@ -103,7 +111,7 @@ class Cubature(Integrator):
 
     def sharpen(self, focus: Focus, error: float, goal: float) -> None:
         part_way = min(_ROUGH_ERROR, _PART_WAY * min(error**2, error))
-        self._refine(focus, max(_UNDERCUT * goal, part_way))
+        self._refine(focus, part_way if part_way > _NEARLY * goal else _UNDERCUT * goal)
 
     def notice(self, points: Nodes) -> None:
         self._kept_probes = Nodes.join([self._kept_probes, points])[-_MOST_KEPT_PROBES:]
@@ -121,7 +129,9 @@ class Cubature(Integrator):
 
     def _measure(self, lower: Array, width: Array, page: list[Nodes], focus: Focus) -> Cells:
         eta, count = focus.on(self.basis).eta, len(lower)
-        shifts, integrals, log_weights = zip(*(self.sums(n, eta, count) for n in page), strict=True)
+        spread = on_threads if len(page[0].thread_runs) > 1 else map
+        sums = spread(lambda nodes: self.sums(nodes, eta, count), page)
+        shifts, integrals, log_weights = zip(*sums, strict=True)
         shift = np.maximum(*shifts)
         columns = 1 + 2 * len(self.scale) + len(eta)
         fitted, checked = (
@@ -145,7 +155,7 @@ class Cubature(Integrator):
     def _refine(self, focus: Focus, goal: float) -> bool:
         """Halve the worst cells until the error meets `goal`; say whether any was halved."""
         rule, cells = self._rule, self._cells(focus)
-        stores: list[NodeStore] = []
+        was_halved = False
         per_cell = len(rule.fit.points) + len(rule.check.points)
         while rule.axes.size:
             focus = focus.on(self.basis)
@@ -153,7 +163,7 @@ class Cubature(Integrator):
             scores = np.linalg.norm(errors.whitened(focus), axis=1)
             missed = self._missed_by_cell(cells, focus) > _MISSED_SHARE * goal
             error = errors.total(focus)
-            overshot = bool(stores) and cells.totals()[0] > focus.log_mgf + _OVERSHOT
+            overshot = was_halved and cells.totals()[0] > focus.log_mgf + _OVERSHOT
             if overshot or (error <= goal and not missed.any()):
                 break
             worst = worst_cells(scores, goal / error)
@@ -167,26 +177,24 @@ class Cubature(Integrator):
                 )
             room = self.capacity // per_cell - len(cells.lower)
             fitting = np.cumsum(2 ** axes.sum(axis=1) - 1) <= room
-            if not fitting.any() and stores:
+            if not fitting.any() and was_halved:
                 break  # let λ profit from the new cells before giving up
             if not fitting.any():
                 self.require_room(np.inf)
-            stores = stores or self._own_stores()
-            cells = self._halve(cells, chosen[fitting], axes[fitting], stores, focus)
-        return bool(stores)
+            cells, was_halved = self._halve(cells, chosen[fitting], axes[fitting], focus), True
+        return was_halved
 
     def _own_stores(self) -> list[NodeStore]:
-        """Copy the nodes, which others may hold, to stores that can be changed in place."""
+        """Copy the nodes, which another solve holds, to stores that can be changed in place."""
         stores = [NodeStore(0, self.capacity) for _ in self._rule.grids]
         stores[1].add(self._check)
         self._check = stores[1].nodes  # frees the old ones first
         stores[0].add(self.nodes)
         return stores
 
-    def _halve(
-        self, cells: Cells, chosen: Array, axes: Array, stores: list[NodeStore], focus: Focus
-    ) -> Cells:
-        """Replace the chosen cells by their halves, and return all the cells."""
+    def _halve(self, cells: Cells, chosen: Array, axes: Array, focus: Focus) -> Cells:
+        """Replace the chosen cells by their halves, in place, and return all the cells."""
+        stores, self._stores = self._stores or self._own_stores(), None  # unless this fails midway
         lower, width = halved(cells.lower[chosen], cells.width[chosen], axes)
         newer = self._measure(lower, width, self._add_cells(lower, width, stores), focus)
         order = np.arange(len(cells.lower) + len(lower) - len(chosen))
@@ -196,6 +204,7 @@ class Cubature(Integrator):
         cells = cells.plus(newer).take(order)
         self.nodes, self._check = (store.nodes for store in stores)
         self._lower, self._width, self._measured = cells.lower, cells.width, None
+        self._stores = stores
         return cells
 
     def _axes_to_halve(self, cells: Cells, chosen: Array, focus: Focus) -> Array:

@@ -134,7 +134,7 @@ class _Reading(NamedTuple):
 
 
 class Integrator(ABC):
-    """Chooses the nodes of one factor. Attributes are replaced, never changed in place."""
+    """Chooses the nodes of one factor. Refinement may overwrite them, but never a copy's."""
 
     name: ClassVar[str]
     default_tolerance: ClassVar[float]

@@ -6,7 +6,7 @@ For φ = c(u) + A(u) β, the normaliser is Σ w exp(−λ·c) M(Aᵀλ) over the
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,9 @@ from scipy.linalg import blas
 from pymc_mee._numerics.dual.factorizations import gram_rows, row_chunks
 from pymc_mee._numerics.dual.terms import extreme_point
 from pymc_mee._numerics.laws.base import Law, Tilted
+from pymc_mee._utils.matrices import dot, thread_runs, times_columns
 from pymc_mee._utils.packing import Packing
+from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
 _FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
@@ -80,6 +82,11 @@ class Nodes:
         return self.features.shape[2]
 
     @property
+    def thread_runs(self) -> list[slice]:
+        """Runs of the nodes that are each worth a thread."""
+        return thread_runs(self.features.reshape(len(self), -1))
+
+    @property
     def columns(self) -> Array:
         """The columns of A."""
         return self.features[:, 1:]
@@ -100,7 +107,7 @@ class Nodes:
     def project(self, eta: Array) -> Array:
         """Return η·c and η·A at each node."""
         flat = self.features.reshape(-1, self.rank)
-        return (flat @ eta[: self.rank]).reshape(self.features.shape[:2])
+        return times_columns(flat, eta[: self.rank]).reshape(self.features.shape[:2])
 
     def given(self, eta: Array) -> Conditional:
         projected = self.project(eta)
@@ -173,7 +180,7 @@ class ProportionalNodes(Nodes):
         return np.einsum("nq,nq->n", shapes, shapes) * (self.law.center**2 + self.law.scale**2)
 
     def project(self, eta: Array) -> Array:
-        along = self.features[:, 0] @ eta[: self.rank]
+        along = times_columns(self.features[:, 0], eta[: self.rank])
         return np.column_stack([self.law.center * along, along])
 
     def curve_at(self, affine: Array, index: Array | slice = slice(None)) -> Array:
@@ -242,7 +249,11 @@ class NodeStore:
 
 
 def _sums_by_run(weight: Array, vectors: Array, groups: int) -> Array:
-    return (weight.reshape(groups, 1, -1) @ vectors.reshape(groups, -1, vectors.shape[-1]))[:, 0]
+    weight, vectors = weight.ravel(), vectors.reshape(-1, vectors.shape[-1])
+    if groups > 1:
+        return (weight.reshape(groups, 1, -1) @ vectors.reshape(groups, -1, vectors.shape[1]))[:, 0]
+    parts = on_threads(lambda run: dot(weight[None, run], vectors[run]), thread_runs(vectors))
+    return reduce(np.add, parts)
 
 
 def typical_multiples(law: Law, packing: Packing | None) -> Array:

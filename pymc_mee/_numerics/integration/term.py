@@ -15,6 +15,7 @@ from pymc_mee._numerics.integration.packed import (
     within_nodes,
 )
 from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array, Matrix
 from pymc_mee._utils.weights import largest, normalized
 
@@ -58,7 +59,10 @@ class NodeTerm(Term):
             return self._last[1]
         covariance = np.zeros((self.design.shape[1],) * 2)
         mean = moments.mean[: nodes.rank]
-        covariance[: nodes.rank, : nodes.rank] = nodes.covariance(index, detail, mean)
+        parts = np.array_split(index, len(nodes.thread_runs))
+        covariance[: nodes.rank, : nodes.rank] = sum(
+            on_threads(lambda part: nodes.covariance(part, detail, mean), parts)
+        )
         root = covariance_root(covariance)
         if nodes.features.size * nodes.rank > _COSTLY:
             self._last = detail, root

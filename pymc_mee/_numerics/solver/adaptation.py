@@ -24,6 +24,7 @@ from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.integration.term import NodeTerm, node_term
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
 from pymc_mee._numerics.solver.masses import can_settle, settle
+from pymc_mee._numerics.solver.thinning import Thinning, descend_on_samples, is_worth_thinning
 from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import embed
 from pymc_mee._utils.monitor import Monitor, OverBudgetError, logger
@@ -91,6 +92,7 @@ class Adaptation:
         self.reached: Assessment | None = None  # the last one at which the balances held
         self.found = [integrator.nodes[:0] for integrator in self.integrators]
         self.point: DualPoint
+        self._summarized: tuple[DualPoint | None, list[FactorSummary]] = None, []
 
     def dual(self, nodes: Sequence[Nodes] | None = None) -> Dual:
         """Return the dual on the integrators' nodes, or on others."""
@@ -138,9 +140,9 @@ class Adaptation:
         if self.integrators and not self.point.noise.eta.any():
             self._resolve_curve()
         self._approach()
+        most_steps, rehearsed = _STEPS_A_ROUND if self.integrators else _MOST_STEPS, None
         for round_ in range(_MOST_ROUNDS):
-            most_steps = _STEPS_A_ROUND if self.integrators else _MOST_STEPS
-            descent = minimize(self.point, most_steps, self.monitor.tick)
+            descent = rehearsed or minimize(self.point, most_steps, self.monitor.tick)
             self.point, status = descent.point, descent.status
             self.iterations += descent.iterations
             self._report(
@@ -153,14 +155,30 @@ class Adaptation:
             if stuck > (_MOST_STUCK if self.integrators else 0):
                 raise BlockedError(descent, proven=False)
             converged = status is Status.CONVERGED
-            assessment = self._assess(responsive=True)
+            assessment, before = self._assess(responsive=True), self._consistent()
             self.reached = assessment if converged else self.reached
             if converged and not self.improve(assessment):
                 return assessment
             if not converged:
                 self._follow(assessment)
-            self.point, safe = self._resume(self.point, safe, converged)
+            if not (rehearsed := self._rehearse(before, assessment, safe)):
+                self.point, safe = self._resume(before, safe, converged)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
+
+    def _rehearse(self, before: DualPoint, assessment: Assessment, safe: Move) -> Descent | None:
+        """Take the next round's steps on a sample of the nodes, if they are many and were rough."""
+        jobs = list(zip(self.integrators, assessment.focuses, strict=True))
+        is_rough = max(assessment.errors, default=0) > _ROUGH
+        if self._stacked or not is_rough or not any(is_worth_thinning(*job) for job in jobs):
+            return None
+        dual = self.dual()
+        return descend_on_samples(
+            dual.at(self._lifted(dual, before.position)),
+            before,
+            [Thinning(*job) for job in jobs],
+            lambda last, samples: self._resume(last, safe, False, samples)[0],
+            lambda start: minimize(start, _STEPS_A_ROUND, self.monitor.tick),
+        )
 
     def _approach(self) -> None:
         """Alternate `settle` and better nodes, which spares the last digits of λ on rough ones."""
@@ -171,10 +189,10 @@ class Adaptation:
                 return
             self._report("Approach", "masses settled")
             self._require_room(self._widened_for_pile)
-            assessment = self._assess(responsive=True)
+            assessment, before = self._assess(responsive=True), self._consistent()
             if not self._sharpen(assessment):
                 return
-            self.point, _ = self._resume(settled, settled.dual.origin(), converged=False)
+            self.point, _ = self._resume(before, settled.dual.origin(), converged=False)
             settled, worst = self.point if self._settling else None, assessment.worst
 
     def _settled(self, point: DualPoint) -> DualPoint | None:
@@ -260,11 +278,15 @@ class Adaptation:
         multipliers = [
             self.on_factor(i, self.point.noise.eta) for i in range(len(self.integrators))
         ]
-        return assess(self.point, self.integrators, multipliers, self.tolerance, responsive)
+        found = assess(self.point, self.integrators, multipliers, self.tolerance, responsive)
+        self._summarized = self.point, found.summaries
+        return found
 
-    def moments(self, summaries: Sequence[FactorSummary] | None = None) -> tuple[Array, Array]:
+    def moments(self) -> tuple[Array, Array]:
         """Return the means and sds of the block's parameters."""
-        summaries = summaries or factor_summaries(self.point)
+        # Once a point is assessed, refinement may overwrite its nodes.
+        assessed, summaries = self._summarized
+        summaries = summaries if assessed is self.point else factor_summaries(self.point)
         pairs = [(summary.mean, summary.variance) for summary in summaries]
         if self.linear is not None:
             moments = self.point.terms[0]
@@ -330,12 +352,20 @@ class Adaptation:
                 return False
         return True
 
-    def _resume(self, before: DualPoint, safe: Move, converged: bool) -> tuple[DualPoint, Move]:
+    def _consistent(self) -> DualPoint:
+        """Return `point`, mended if its η are not the images of its λ. Call it before nodes change.
+
+        Inexact steps beside a vast φ part them, and would balance the data at a wrong P*.
+        """
+        dual, position = self.point.dual, self.point.position
+        is_sound = not self.integrators or dual.is_lifted(position)
+        return self.point if is_sound else warm_start(dual, position)
+
+    def _resume(
+        self, before: DualPoint, safe: Move, converged: bool, nodes: Sequence[Nodes] | None = None
+    ) -> tuple[DualPoint, Move]:
         """Carry λ over to new nodes, drawing it back if they show that it overshot."""
-        # Inexact steps beside a vast φ part η from λ, and would balance the data at a wrong P*.
-        if not before.dual.is_lifted(before.position):
-            before = warm_start(before.dual, before.position)
-        dual = self.dual()
+        dual = self.dual(nodes)
         point = dual.at(self._lifted(dual, before.position))
         pairs = zip(point.terms, before.terms, strict=True)
         is_safe = sum(now.log_mgf - then.log_mgf for now, then in pairs) < _OVERSHOT

@@ -71,7 +71,7 @@ def block_result(
         links = loadings(split_roots(point)[0], assessment.summaries)
         curvature = BlockCurvature(adaptation.rows, parameters, point.curvature(point.slack), links)
         residual = float(point.imbalance.max())
-    mean, sd = adaptation.moments(assessment.summaries)
+    mean, sd = adaptation.moments()
     rounding = _ROUNDING * (np.abs(mean) + np.minimum(sd, assessment.scale))
     known = assessment.mean_error + np.concatenate(lost) + rounding
     mean_error = partial(_mean_error, known, point, assessment, curvature and curvature.hessian)
