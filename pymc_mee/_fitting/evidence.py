@@ -123,11 +123,7 @@ class Evidence:
         curve = self.rescaling.curve(point)
         coordinates, theta = self._coordinates_at(curve, point), np.empty(curve.n_parameters)
         anchor = np.clip(self._same_effects(point), coordinates.lower, coordinates.upper)
-        theta[curve.linear.parameters] = coordinates.linear.values(anchor[coordinates.head])
-        for factor, axes, span in coordinates.each(curve):
-            here, affine = np.split(anchor[span], [axes.dimension])
-            theta[factor.nonlinear] = axes.values(factor, here[None])[0][0]
-            theta[factor.affine] = axes.affine.values(affine)
+        coordinates.write(curve, anchor, theta)
         return theta
 
     def _ratio(self, point: Array) -> Array:

@@ -11,7 +11,8 @@ from scipy import sparse
 
 from pymc_mee._fitting.axes import CurveAxes, FactorAxes
 from pymc_mee._fitting.tangent import ridge_fit
-from pymc_mee._numerics.problem import Curve, Factor
+from pymc_mee._numerics.integration.batch import Batch
+from pymc_mee._numerics.problem import Curve
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.packing import Packing
 from pymc_mee._utils.typing import Array, Matrix
@@ -27,8 +28,8 @@ _GRID = 48  # values along one axis
 _LEVELS = np.arange(-16, 17)  # of a discrete axis, around the present one
 _LADDER = 4.0 ** -np.arange(1, 14)  # offsets in w: the fit may lie anywhere within a wide box
 
-# From a factor's axes, the index of its nonlinear coordinates and a budget, to places for them.
-type _Proposal = Callable[[FactorAxes, slice, int], list[Array]]
+# From a batch's axes, the index of its nonlinear coordinates and a budget, to places for them.
+type _Proposal = Callable[[FactorAxes, Array, int], list[Array]]
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Screen:
     def first(self, point: Array, effort: int) -> Array:
         """Return the best starts from all over the space, with other terms as at `point`."""
 
-        def propose(axes: FactorAxes, own: slice, most: int) -> list[Array]:
+        def propose(axes: FactorAxes, own: Array, most: int) -> list[Array]:
             return [axes.candidates(point[own], self.moving[own], most)]
 
         starts = self._starts(point, propose, np.inf, effort)
@@ -53,7 +54,7 @@ class Screen:
     def later(self, point: Array, found: Array, count: int) -> Array:
         """Return starts that promise more than `point`, the best of the minima `found` so far."""
 
-        def propose(axes: FactorAxes, own: slice, most: int) -> list[Array]:
+        def propose(axes: FactorAxes, own: Array, most: int) -> list[Array]:
             places = [_along_axes(axes, point[own], self.moving[own], count, most)]
             if len(self.curve.factors) > 1:
                 places += [axes.candidates(point[own], self.moving[own], most), found[:, own]]
@@ -64,96 +65,106 @@ class Screen:
     def _starts(self, point: Array, propose: _Proposal, share: float, effort: int) -> Array:
         """Return points that differ in one factor or in all, for `share` of its cost or less."""
         curve, head = self.curve, self.axes.head
-        each = list(self.axes.each(curve))
+        each, count = list(self.axes.each(curve)), len(curve.factors)
         gap = (
             self.target - curve.baseline - curve.linear.design @ self.axes.linear.moves(point[head])
         )
         parts = []
-        for factor, axes, span in each:
-            here, affine = point[span][: axes.dimension], point[span][axes.dimension :]
-            [terms] = axes.terms(factor, here[None])
-            part = terms[0] + axes.combined(factor, terms[1:], affine)
+        for batch, axes, span in each:
+            here, affine = np.hsplit(point[span], [axes.dimension])
+            [terms] = axes.terms(batch, here[None])
+            part = terms[:, 0] + axes.combined(batch, terms[:, 1:], affine)
             parts.append(np.where(np.isfinite(part), part, 0))
-            gap[factor.rows] -= parts[-1]
+            batch.add(gap, -parts[-1])
 
-        is_few, options = len(each) <= FEW_FACTORS, []
-        has_others = is_few and each[0][2] != slice(0, len(point))
+        is_few, options = count <= FEW_FACTORS, []
+        has_others = is_few and each[0][2].size < len(point)
         design = self.axes.linearized(curve, point[None])[1][0] if has_others else None
-        for (factor, axes, span), part in zip(each, parts, strict=True):
-            values = min(len(each), FEW_FACTORS) * (1 + factor.law.size) * max(len(factor.rows), 1)
-            own = slice(span.start, span.start + axes.dimension)
+        for (batch, axes, span), part in zip(each, parts, strict=True):
+            values = min(count, FEW_FACTORS) * (1 + batch.law.size) * max(batch.rows.shape[1], 1)
+            own = span[:, : axes.dimension]
             proposed = propose(axes, own, max(_CANDIDATE_VALUES // values, _FEWEST_CANDIDATES))
             points, costs = self._profile(
-                factor,
+                batch,
                 axes,
-                np.vstack([point[own], *proposed]),
-                gap[factor.rows] + part,
-                self._others(design, factor, span),
+                np.concatenate([point[None, own], *proposed]),
+                gap[batch.rows] + part,
+                self._others(design, batch, span),
             )
             wanted = min(
-                2 + 2 * self.moving[own].sum(), max(_MOST_STARTS // len(each), _FEWEST_STARTS)
+                2 + 2 * self.moving[own].sum(axis=1).max(),
+                max(_MOST_STARTS // count, _FEWEST_STARTS),
             )
-            good = costs < share * costs[0]
-            options.append(_best_apart(points[good], costs[good], axes.dimension, effort * wanted))
+            costs = np.where(costs < share * costs[0], costs, np.inf)
+            options.append(_best_apart(points, costs, axes.dimension, effort * wanted))
 
         starts = []
         for rank in range(max(map(len, options))):
             together = point.copy()
             for (_, _, span), best in zip(each, options, strict=True):
                 if rank < len(best):
-                    together[span] = best[rank]
-                    if is_few and len(each) > 1:
-                        starts.append(np.r_[point[: span.start], best[rank], point[span.stop :]])
+                    members, places = best[rank]
+                    together[span[members]] = places
+                    if is_few and count > 1:
+                        starts.append(point.copy())
+                        starts[-1][span] = places
             starts.append(together)
         return np.reshape([*{x.tobytes(): x for x in starts}.values()], (-1, len(point)))
 
-    def _others(self, design: Matrix | None, factor: Factor, span: slice) -> Array | None:
-        """Return the weighted slopes of the other terms that lie within a factor's rows."""
-        if design is None or sparse.issparse(design) or factor.packing:
+    def _others(self, design: Matrix | None, batch: Batch, span: Array) -> Array | None:
+        """Return the weighted slopes of the other terms that lie within a lone factor's rows."""
+        if design is None or sparse.issparse(design) or batch.packing:
             return None
-        weighted = design / self.sd[:, None]
-        within = ~np.delete(weighted, factor.rows, axis=0).any(axis=0) & weighted.any(axis=0)
+        weighted, [rows] = design / self.sd[:, None], batch.rows
+        within = ~np.delete(weighted, rows, axis=0).any(axis=0) & weighted.any(axis=0)
         within[span] = False
-        return weighted[np.ix_(factor.rows, within)] if 0 < within.sum() <= _MOST_PROFILED else None
+        return weighted[np.ix_(rows, within)] if 0 < within.sum() <= _MOST_PROFILED else None
 
     def _profile(
         self,
-        factor: Factor,
+        batch: Batch,
         axes: FactorAxes,
         candidates: Array,
         target: Array,
         others: Array | None,
     ) -> tuple[Array, Array]:
         """Complete each candidate with its best affine coordinates, and return its cost."""
-        weight, size = 1 / self.sd[factor.rows], factor.law.size
+        weight, size = (batch.is_row / self.sd[batch.rows])[:, None], batch.law.size
         if others is not None:
             # Whitening by (I + others othersᵀ)^(−1/2) lets them adapt, at their own cost.
             basis, singular, _ = np.linalg.svd(others, full_matrices=False)
             absorbed = 1 - 1 / np.hypot(1, singular)
         points, costs = [], []
-        for chunk in chunks(len(candidates), (1 + size) * len(weight)):
-            terms = np.array(axes.terms(factor, candidates[chunk]))
-            terms[:, 0] = target - terms[:, 0]
+        for chunk in chunks(len(candidates), (1 + size) * weight.size):
+            terms = np.array(axes.terms(batch, candidates[chunk]))
+            terms[:, :, 0] = target - terms[:, :, 0]
             terms = np.where(weight > 0, terms * weight, 0)
             if others is not None:
                 terms -= (terms @ basis * absorbed) @ basis.T
-            gap, slopes = terms[:, 0], terms[:, 1:]
-            best = _ridge_fits(slopes, gap, axes.packing(factor))
+            gap, slopes = terms[:, :, 0], terms[:, :, 1:]
+            best = _ridge_fits(slopes, gap, axes.packing(batch))
             best = np.clip(best, axes.affine.lower, axes.affine.upper)
-            gap -= axes.combined(factor, slopes, best)
-            points.append(np.hstack([candidates[chunk], best]))
-            costs.append(np.sum(gap**2, axis=1) + np.sum(points[-1] ** 2, axis=1))
-        return np.vstack(points), np.fmin(np.concatenate(costs), np.inf)
+            gap -= axes.combined(batch, slopes, best)
+            points.append(np.concatenate([candidates[chunk], best], axis=2))
+            costs.append(np.sum(gap**2, axis=2) + np.sum(points[-1] ** 2, axis=2))
+        return np.concatenate(points), np.fmin(np.concatenate(costs), np.inf)
 
 
 def _ridge_fits(slopes: Array, gaps: Array, packing: Packing | None) -> Array:
     """Return for each candidate the w that minimises |gap − w @ slopes|² + |w|²."""
-    if packing is None:
-        gram = slopes @ slopes.mT
-        gram[~np.isfinite(gram)] = 0
-        diagonal = np.einsum("nii->ni", gram)
-        diagonal += 1 + 1e-10 * diagonal  # never singular
-        return np.linalg.solve(gram, slopes @ gaps[:, :, None])[:, :, 0]
+    if packing is not None:
+        return _packed_ridge_fits(slopes[:, 0], gaps[:, 0], packing)[:, None]
+    if slopes.shape[2] == 1:  # NumPy is slow to solve many tiny systems
+        line = slopes[:, :, 0]
+        return (np.sum(line * gaps, axis=2) / (1 + np.sum(line**2, axis=2)))[..., None]
+    gram = slopes @ slopes.mT
+    gram[~np.isfinite(gram)] = 0
+    diagonal = np.einsum("...ii->...i", gram)
+    diagonal += 1 + 1e-10 * diagonal  # never singular
+    return np.linalg.solve(gram, slopes @ gaps[..., None])[..., 0]
+
+
+def _packed_ridge_fits(slopes: Array, gaps: Array, packing: Packing) -> Array:
     if len(packing.owners) == 1:  # no two columns share a row
         totals = packing.weighted(np.ones(gaps.shape[1])).T
         return np.nan_to_num(slopes[:, 0] * gaps @ totals / (1 + slopes[:, 0] ** 2 @ totals))
@@ -169,28 +180,42 @@ def _ridge_fits(slopes: Array, gaps: Array, packing: Packing | None) -> Array:
 
 def _along_axes(axes: FactorAxes, here: Array, moving: Array, count: int, most: int) -> Array:
     """Return candidates that differ from `here` along one axis, both near and far."""
-    candidates = [np.empty((0, len(here)))]
+    candidates = [np.empty((0, *here.shape))]
     uniform = (np.arange(_GRID) + count * np.pi % 1) / _GRID  # shifted anew in each round
-    grid = axes.from_uniform(np.repeat(uniform[:, None], len(here), axis=1))
-    for axis in np.flatnonzero(moving).tolist():
-        lower, upper, zero = axes.lower[axis], axes.upper[axis], axes.zero[axis]
-        if axes.strides[axis]:
-            near = [here[axis] + axes.strides[axis] * _LEVELS]
+    grid = axes.from_uniform(np.repeat(uniform[:, None], axes.dimension, axis=1))
+    zeros, ladder = np.broadcast_to(axes.zero, here.shape), _LADDER[:, None]
+    for axis in np.flatnonzero(moving.any(axis=0)).tolist():
+        lower, upper, zero, own = (x[:, axis] for x in (axes.lower, axes.upper, zeros, here))
+        if axes.strides[0, axis]:
+            near = [own + axes.strides[:, axis] * _LEVELS[:, None]]
         else:
-            near = [here[axis] + _LADDER[:5], here[axis] - _LADDER[:5], lower + _LADDER]
-            near += [upper - _LADDER, zero + _LADDER, zero - _LADDER]
-        values = np.concatenate([grid[:, axis], *near])
-        values = np.unique(values[(values >= lower) & (values <= upper) & np.isfinite(values)])
-        candidates.append(np.where(np.arange(len(here)) == axis, values[:, None], here))
-    joined = np.vstack(candidates)
+            near = [own + ladder[:5], own - ladder[:5], lower + ladder]
+            near += [upper - ladder, zero + ladder, zero - ladder]
+        values = np.concatenate([grid[..., axis], *near])
+        inside = (values >= lower) & (values <= upper) & np.isfinite(values) & moving[:, axis]
+        values = np.sort(np.where(inside, values, np.inf), axis=0)
+        values = values[
+            np.isfinite(values).any(axis=1)
+            & np.append(True, (values[1:] != values[:-1]).any(axis=1))
+        ]
+        is_moved = (np.arange(axes.dimension) == axis) & np.isfinite(values)[..., None]
+        candidates.append(np.where(is_moved, values[..., None], here))
+    joined = np.concatenate(candidates)
     return joined[:: 1 + len(joined) // most]
 
 
-def _best_apart(points: Array, costs: Array, dimension: int, wanted: int) -> list[Array]:
-    """Return the best few points whose nonlinear coordinates lie apart."""
-    points = points[np.argsort(costs)[: _SHORTLIST * wanted]]
-    chosen: list[Array] = []
-    while len(points) and len(chosen) < wanted:
-        chosen.append(points[0])
-        points = points[np.abs(points - points[0])[:, :dimension].max(axis=1) > APART]
+def _best_apart(
+    points: Array, costs: Array, dimension: int, wanted: int
+) -> list[tuple[Array, Array]]:
+    """Rank each member's best few points of finite cost whose nonlinear coordinates lie apart.
+
+    Returns for each rank which members have such a point, and those points.
+    """
+    order, members = np.argsort(costs, axis=0)[: _SHORTLIST * wanted], np.arange(costs.shape[1])
+    points, is_left = points[order, members], costs[order, members] < np.inf
+    chosen: list[tuple[Array, Array]] = []
+    while (have := is_left.any(axis=0)).any() and len(chosen) < wanted:
+        best = points[is_left.argmax(axis=0), members]
+        chosen.append((have, best[have]))
+        is_left &= np.abs(points - best)[..., :dimension].max(axis=2) > APART
     return chosen

@@ -11,9 +11,10 @@ from scipy import linalg, sparse, special
 
 from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
 from pymc_mee._numerics.dual.curvature import Curvature
+from pymc_mee._numerics.integration.batch import Batch
 from pymc_mee._numerics.integration.integrand import even_points
 from pymc_mee._numerics.laws import Law, Normal, Prior
-from pymc_mee._numerics.problem import Curve, Factor, Linear
+from pymc_mee._numerics.problem import Curve, Linear
 from pymc_mee._utils.typing import Array, Label, Matrix
 
 _LARGEST_SCORE = 7.0  # past it, a normal score's probability rounds to 1
@@ -72,8 +73,8 @@ def is_normal(law: Law) -> Array:
 class _ScoreAxes(FactorAxes):
     """A factor's coordinates as standardised parameters, or else as their normal scores."""
 
-    def __init__(self, factor: Factor, prior: Prior, effects: Array) -> None:
-        size, owners = factor.cube_map.dimension, factor.nonlinear[factor.cube_map.entries]
+    def __init__(self, batch: Batch, prior: Prior, effects: Array) -> None:
+        size, owners = batch.cube_map.dimension, batch.nonlinear[0, batch.cube_map.entries]
         self._own = own = np.zeros(size, bool)  # the axes that are their parameter
         self._center, self._sd = np.zeros(size), np.ones(size)
         lower, upper = np.full((2, size), [[-_LARGEST_SCORE], [_LARGEST_SCORE]])
@@ -85,34 +86,35 @@ class _ScoreAxes(FactorAxes):
             own[axes] = True
             self._center[axes], self._sd[axes] = law.center[simple], law.scale[simple]
             lower[axes], upper[axes] = straight.lower[simple], straight.upper[simple]
-        super().__init__(factor, Straight(factor.law), lower, upper)
-        self.zero, self.strides = -self._center / self._sd, np.zeros(size)
+        super().__init__(batch, Straight(batch.law), lower, upper)
+        self.zero, self.strides = -self._center / self._sd, np.zeros((len(batch), size))
 
     def from_uniform(self, uniform: Array) -> Array:
-        lower, upper = self.lower[: self.dimension], self.upper[: self.dimension]
+        lower, upper = self.lower[:, : self.dimension], self.upper[:, : self.dimension]
+        uniform = uniform[:, None]
         is_box = self._own & np.isfinite(upper - lower)
         scores = np.clip(special.ndtri(uniform), lower, upper)
         return np.where(is_box, lower + uniform * (upper - lower), scores)
 
     def candidates(self, here: Array, moving: Array, most: int) -> Array:
-        if not (size := int(moving.sum())):
+        if not (size := int(moving.any(axis=0).sum())):
             return here[None]
         uniform = np.full((min(_CANDIDATES[min(size, 4) - 1], most), self.dimension), 0.5)
-        uniform[:, moving] = even_points(size, len(uniform))
+        uniform[:, moving.any(axis=0)] = even_points(size, len(uniform))
         return np.where(moving, self.from_uniform(uniform), here)
 
-    def values(self, factor: Factor, points: Array) -> tuple[Array, Array]:
-        cube_map, own = factor.cube_map, self._own
+    def values(self, batch: Batch, points: Array) -> tuple[Array, Array]:
+        cube_map, own, flat = batch.cube_map, self._own, points.reshape(-1, self.dimension)
         if own.all():
-            values = np.empty((len(points), cube_map.size))
+            values = np.empty((len(flat), cube_map.size))
         else:
-            values = np.array(cube_map(cube_map.from_uniform(special.ndtr(points)))[0], float)
-        values[:, cube_map.entries[own]] = (self._center + self._sd * points)[:, own]
-        return values, np.zeros(len(points), bool)
+            values = np.array(cube_map(cube_map.from_uniform(special.ndtr(flat)))[0], float)
+        values[:, cube_map.entries[own]] = (self._center + self._sd * flat)[:, own]
+        return values.reshape(*points.shape[:2], -1), np.zeros(points.shape[:2], bool)
 
-    def sizes(self, factor: Factor, here: Array) -> Array:
+    def sizes(self, batch: Batch, here: Array) -> Array:
         exact = here - self.zero
-        return exact if self._own.all() else np.where(self._own, exact, super().sizes(factor, here))
+        return exact if self._own.all() else np.where(self._own, exact, super().sizes(batch, here))
 
 
 class Coordinates(CurveAxes):
@@ -122,18 +124,20 @@ class Coordinates(CurveAxes):
     """
 
     def __init__(self, curve: Curve, prior: Prior, effects: Array) -> None:
-        factors = [_ScoreAxes(factor, prior, effects) for factor in curve.factors]
-        super().__init__(curve, Straight(curve.linear.law), factors)
+        linear = Straight(curve.linear.law)
+        super().__init__(curve, linear, lambda batch, _: _ScoreAxes(batch, prior, effects), effects)
 
     def tangent(self, curve: Curve, point: Array) -> Tangent:
         """Return the tangent at `point`. A coordinate on its bound is held there."""
         [value], [design] = self.linearized(curve, point[None])
         free = (point > self.lower) & (point < self.upper)
-        sizes = [point[self.head] + self.linear.center]
-        for factor, axes, span in self.each(curve):
-            here, affine = np.split(point[span], [axes.dimension])
-            sizes += [axes.sizes(factor, here), affine + axes.affine.center]
-        center = np.concatenate(sizes) - free * point
+        sizes = point.copy()
+        sizes[self.head] += self.linear.center
+        for batch, axes, span in self.each(curve):
+            curved, straight = np.hsplit(span, [axes.dimension])
+            sizes[curved] = axes.sizes(batch, point[curved])
+            sizes[straight] += axes.affine.center
+        center = sizes - free * point
         return Tangent(value - design @ (free * point), design, 1.0 * free, self.parameters, center)
 
 

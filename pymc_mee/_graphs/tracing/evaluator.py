@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, probes
 from pymc_mee._graphs.tracing.kernels import Merge, Take, is_stepwise
 from pymc_mee._graphs.tracing.program import Program
+from pymc_mee._graphs.tracing.pruning import Needed
+from pymc_mee._graphs.tracing.tape import Tape
 from pymc_mee._numerics.integration.integrand import opened_where_infinite
 from pymc_mee._numerics.laws.base import CubeMap, Law
 from pymc_mee._numerics.problem import Factor
@@ -43,33 +46,104 @@ class TermEvaluator:
     """c(u) and A(u) of one term, with c measured from its smallest value at some `trials`.
 
     Where those differ widely, even the smallest may dwarf the data, and c is measured from zero.
+
+    Terms with the same priors can be `joined`, whose parameters and rows then lie end to end.
     """
 
-    def __init__(
-        self, program: Program, term: FactorParameters, trials: Array, label: Label
-    ) -> None:
-        self.program, self.center = program, term.law.center[:, None]
-        self.term, self.label = term, label
-        self.packing = _packing(program, term.law)
-        self._seeds = np.eye(term.law.size) if self.packing is None else self.packing.seeds
-        self.offset, self.proportional = np.zeros(1), _is_proportional(program, term.law)
-        values = self.packed(trials)[:, 0]
-        smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
-        steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
-        self.offset = np.where(steady & (not self.proportional), smallest, 0)
+    packing: Packing | None = None
+    proportional = False
+    offset = np.zeros(1)
 
-    def factor(self, rows: Array) -> Factor:
+    def __init__(
+        self, tape: Tape, ids: Array, term: FactorParameters, label: Label, members: int = 1
+    ) -> None:
+        self._tape: Tape | None = tape
+        self._ids, self.term, self.label = ids, term, label
+        self.center = np.tile(term.law.center, members)[:, None]
+        self._members = members
+
+    @cached_property
+    def program(self) -> Program:
+        assert self._tape is not None
+        return Program(self._tape, self._ids, self.term.nonlinear, self.term.affine)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Travel with a program in place of the tape, which holds every other term too."""
+        return vars(self) | {"program": self.program, "_tape": None}
+
+    @cached_property
+    def _seeds(self) -> Array:
+        if self.packing is not None:
+            return self.packing.seeds
+        return np.tile(np.eye(self.term.law.size), self._members)
+
+    def alone(self, rows: Array, points: Array, needed: Needed | None = None) -> Factor:
+        """Return the factor of a term that is in no batch, given trial points of θ."""
         term = self.term
+        assert self._tape is not None
+        self.program = Program(self._tape, self._ids, term.nonlinear, term.affine, needed)
+        self._tape, self.packing = None, _packing(self.program, term.law)
+        self.proportional = _is_proportional(self.program, term.law)
+        self.offset = self._origin(points)
         if not self.program.is_entire:
             term = replace(term, cube_map=opened_where_infinite(term.cube_map, self._compute))
+        return self._factor(term, rows, self.program)
+
+    def together(
+        self, members: Sequence["TermEvaluator"], rows: Sequence[Array], points: Array
+    ) -> list[Factor] | None:
+        """Return the factors of a batch, unless one needs the care of `alone`.
+
+        Their own programs are then made only if they come to be needed.
+        """
+        joint, cube_map = self._concatenated(members, slice(None)), self.term.cube_map
+        if joint.program.has_black_box or self.term.law.size >= _COLUMNS_A_LAYER:
+            return None
+        if not joint.program.is_entire and cube_map is not opened_where_infinite(
+            cube_map, lambda values: joint._compute(np.tile(values, len(members)))
+        ):
+            return None
+        offsets = np.split(joint._origin(points), np.cumsum([len(own) for own in rows]))
+        for member, offset in zip(members, offsets, strict=False):
+            member.offset = offset
+        pairs = zip(members, rows, strict=True)
+        return [member._factor(member.term, own, joint.program) for member, own in pairs]
+
+    def joined(self, members: Sequence[Any], places: Array) -> "TermEvaluator | None":
+        """Return some of the rows of several terms as one, if they are on this one's tape."""
+        if self._tape is None or any(getattr(x, "_tape", None) is not self._tape for x in members):
+            return None
+        joint = self._concatenated(members, places)
+        joint.offset = np.concatenate([member.offset for member in members])[places]
+        return joint
+
+    def _concatenated(
+        self, members: Sequence["TermEvaluator"], places: Array | slice
+    ) -> "TermEvaluator":
+        assert self._tape is not None
+        term = replace(
+            self.term,
+            nonlinear=np.concatenate([member.term.nonlinear for member in members]),
+            affine=np.concatenate([member.term.affine for member in members]),
+        )
+        ids = np.concatenate([member._ids for member in members])[places]
+        return TermEvaluator(self._tape, ids, term, self.label, len(members))
+
+    def _origin(self, points: Array) -> Array:
+        values = self.packed(points[:, self.term.nonlinear])[:, 0]
+        smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
+        steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
+        return np.where(steady & (not self.proportional), smallest, 0)
+
+    def _factor(self, term: FactorParameters, rows: Array, program: Program) -> Factor:
         return Factor(
             **vars(term),
             rows=rows,
             evaluate=self,
-            branch=None if self.program.is_entire else self.branch,  # which has no pole
+            branch=None if program.is_entire else self.branch,  # which has no pole
             packing=self.packing,
             packed=None if self.packing is None else self.packed,
-            rounding=self.noise if self.program.has_black_box else self.rounding,
+            rounding=self.noise if program.has_black_box else self.rounding,
             proportional=self.proportional,
         )
 
@@ -102,10 +176,11 @@ class TermEvaluator:
     def _compute(self, points: Array, alter: Callable[[Any, Array], Array] | None = None) -> Array:
         count = len(self._seeds)
         result = np.empty((len(points), 1 + count, self.program.size))
-        if self.proportional:  # in the program's order, as a basis reads one shape in either
-            result = result.reshape(2, self.program.size, len(points)).transpose(2, 0, 1)
+        # In the program's order, where a basis reads one shape in either or none reads it at all
+        if self.proportional or self._members > 1:
+            result = result.reshape(1 + count, self.program.size, len(points)).transpose(2, 0, 1)
         with np.errstate(all="ignore"):
-            for chunk in self.program.chunks(len(points), count):
+            for chunk in self.program.chunks(len(points), count, self._members > 1):
                 columns = np.ascontiguousarray(points[chunk].T, float)
                 if self.proportional and not alter:  # A is the value at an amplitude of 1
                     result[chunk, 1] = self.program(columns, self._seeds).T

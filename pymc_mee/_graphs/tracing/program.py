@@ -25,6 +25,7 @@ from pymc_mee._utils.typing import Array, Matrix
 CACHED_NUMBERS = 16_384  # in a typical array of one chunk
 MAX_NUMBERS = 4_000_000  # alive at once in one chunk
 _BLACK_BOX_POINTS = 16_384
+_SHORTEST_ROWS = 32  # points, from which NumPy runs along a row at about full speed
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
 _SUMS, _MOVES = (np.add, np.subtract, np.negative), (Take, Merge, Multiply)
 _ENTIRE = (*_SUMS, np.multiply, np.square, np.exp, np.sin, np.cos, np.tanh, special.expit)
@@ -68,10 +69,15 @@ class Program:
         """All that determines the outputs, without the parameters' places in θ."""
         return self._steps, self._registers, self._result
 
-    def chunks(self, count: int, directions: int = 0) -> Iterator[slice]:
-        """Cut `count` points into runs that suit the cache and bound the memory."""
+    def chunks(self, count: int, directions: int = 0, by_rows: bool = False) -> Iterator[slice]:
+        """Cut `count` points into runs that suit the cache and bound the memory.
+
+        If the results are kept `by_rows`, single points would be scattered.
+        """
         length = CACHED_NUMBERS // self._typical_width
-        if length < 16:  # NumPy is slow along short rows, and matrix products on single columns
+        if by_rows:
+            length = max(length, _SHORTEST_ROWS)
+        elif length < 16:  # NumPy is slow along short rows, and matrix products on single columns
             length = 32 if self._has_matrix else 1
         if self.has_black_box:  # a solver of ODEs makes thousands of NumPy calls on each chunk
             length = max(length, _BLACK_BOX_POINTS)

@@ -5,20 +5,27 @@ Only the uₖ need nodes: θ₀ and the vₖ enter linearly, and have tilts in c
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from pymc_mee._graphs.tracing.checks import blaming_ops, place_of, require_checks
 from pymc_mee._graphs.tracing.coupling import UNCOUPLED
 from pymc_mee._graphs.tracing.evaluator import FactorParameters, TermEvaluator
-from pymc_mee._graphs.tracing.program import Program
 from pymc_mee._graphs.tracing.separation import Shares, remainder, separate
 from pymc_mee._graphs.tracing.trace import Trace
 from pymc_mee._numerics.dual.sparse_gram import iterated_if_costly
+from pymc_mee._numerics.integration.batch import (
+    MANY_FACTORS,
+    Batch,
+    batch_members,
+    batched,
+    interner,
+)
 from pymc_mee._numerics.integration.methods import MOST_DIMENSIONS
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.prior import Prior
-from pymc_mee._numerics.problem import Curve, Linear
+from pymc_mee._numerics.problem import Curve, Factor, Linear
 from pymc_mee._utils.errors import ModelError
 from pymc_mee._utils.indexing import members_by_label
 from pymc_mee._utils.matrices import embed
@@ -104,11 +111,12 @@ class _Splitter:
         trace, prior = self.trace, self.prior
         free = np.flatnonzero(labels == UNCOUPLED)
         law, terms = prior.law_of(free), []
-        for members in members_by_label(labels, labels.max(initial=UNCOUPLED) + 1):
+        groups = members_by_label(labels, labels.max(initial=UNCOUPLED) + 1)
+        first_equal = interner() if len(groups) > MANY_FACTORS else lambda value: value
+        for members in groups:
             curved, straight = members[~affine[members]], members[affine[members]]
-            terms.append(
-                FactorParameters(curved, prior.cube_map(curved), straight, prior.law_of(straight))
-            )
+            cube_map, own = first_equal(prior.cube_map(curved)), first_equal(prior.law_of(straight))
+            terms.append(FactorParameters(curved, cube_map, straight, own))
 
         points, center = _trial_points(prior.size, free, law, terms)
         values = trace(points)
@@ -120,27 +128,38 @@ class _Splitter:
             baseline[trace.rows] = remainder(
                 trace.tape, trace.ids, trace.needed, shares.whole, center
             )
-        factors = []
+        factors: list[Factor] = []
         design = trace.design(free)
         if not usable.all():
             design = embed(design[np.flatnonzero(usable)], np.flatnonzero(usable), trace.size)
             baseline[~usable] = np.nan
         if shares is not None:
-            rows = trace.rows[shares.outputs]
-            by_term = members_by_label(np.where(usable[rows], shares.labels, UNCOUPLED), len(terms))
-            for term, at in zip(terms, by_term, strict=True):
-                ids = shares.ids[at]
-                needed = trace.needed if np.array_equal(ids, trace.ids) else None
-                program = Program(shares.tape, ids, term.nonlinear, term.affine, needed)
-                evaluate = TermEvaluator(
-                    program, term, points[:, term.nonlinear], self.parameter_label
-                )
-                baseline[rows[at]] += evaluate.offset
-                factors.append(evaluate.factor(rows[at]))
+            factors = self._factors(terms, shares, usable, points)
+            for factor in factors:
+                baseline[factor.rows] += cast(TermEvaluator, factor.evaluate).offset
         if not (factors or law.groups):
             design = iterated_if_costly(design)
         curve = Curve(baseline, Linear(free, law, design), tuple(factors), self.parameter_label)
         return curve, _matches(curve, points, values, usable)
+
+    def _factors(
+        self, terms: list[FactorParameters], shares: Shares, usable: Array, points: Array
+    ) -> list[Factor]:
+        trace, rows = self.trace, self.trace.rows[shares.outputs]
+        by_term = members_by_label(np.where(usable[rows], shares.labels, UNCOUPLED), len(terms))
+        priors = [(id(term.cube_map), id(term.law)) for term in terms]
+        factors: dict[int, Factor] = {}
+        for batch in batched(priors, list(map(len, by_term))):
+            ids, own = ([of[by_term[at]] for at in batch] for of in (shares.ids, rows))
+            each = [
+                TermEvaluator(shares.tape, outputs, terms[at], self.parameter_label)
+                for at, outputs in zip(batch, ids, strict=True)
+            ]
+            found = each[0].together(each, own, points) if len(batch) > 1 else None
+            needed = trace.needed if np.array_equal(ids[0], trace.ids) else None
+            found = found or [x.alone(at, points, needed) for x, at in zip(each, own, strict=True)]
+            factors.update(zip(batch, found, strict=True))
+        return [factors[at] for at in range(len(terms))]
 
     def finite_rows(self, points: Array, values: Array) -> Array:
         """Return the rows that are finite at all points, and refuse if a required one is not."""
@@ -172,15 +191,21 @@ def _trial_points(
     rng = np.random.default_rng(0)
     count = N_TRIALS if terms else 1
     points, center = np.empty((count, size)), np.zeros(size)
-    for index, own in [(free, law), *((term.affine, term.law) for term in terms)]:
-        if len(index):
-            points[:, index] = own.draw(np.zeros((count, len(index))), rng)
-            center[index] = own.center
+    alike: dict[tuple[int, int], list[FactorParameters]] = {}
     for term in terms:
-        if len(term.nonlinear):
-            shape = count, term.cube_map.dimension
+        alike.setdefault((id(term.cube_map), id(term.law)), []).append(term)
+    straight = [(np.array([x.affine for x in same]), same[0].law) for same in alike.values()]
+    for index, own in [(free[None], law), *straight]:
+        if index.size:
+            drawn = own.draw(np.zeros((count * len(index), own.size)), rng)
+            points[:, index], center[index] = drawn.reshape(count, *index.shape), own.center
+    for same in alike.values():
+        if (index := np.array([term.nonlinear for term in same])).size:
+            cube_map = same[0].cube_map
+            shape = count, len(same), cube_map.dimension
             strata = rng.random(shape).argsort(axis=0) + rng.uniform(0.3, 0.7, shape)
-            points[:, term.nonlinear] = term.cube_map(term.cube_map.from_uniform(strata / count))[0]
+            unit = cube_map.from_uniform(strata.reshape(-1, cube_map.dimension) / count)
+            points[:, index] = cube_map(unit)[0].reshape(count, *index.shape)
     return points, center
 
 
@@ -190,15 +215,16 @@ def _matches(curve: Curve, points: Array, values: Array, usable: Array) -> bool:
     offsets = (points[:, linear.parameters] - linear.law.center).T
     error = (linear.design @ offsets).T + curve.baseline - values
     size = np.abs(values) + np.abs(curve.baseline)
-    for factor in curve.factors:
-        weights = np.insert(points[:, factor.affine] - factor.law.center, 0, 1, axis=1)
-        if factor.packing is None or factor.packed is None:
-            parts = factor.evaluate(points[:, factor.nonlinear]) * weights[:, :, None]
+    for members in batch_members(curve.factors):
+        batch = Batch([curve.factors[at] for at in members])
+        weights = np.insert(points[:, batch.affine] - batch.law.center, 0, 1, axis=2)
+        parts = batch.evaluate(points[:, batch.nonlinear], packed=True)
+        if batch.packing is None:
+            parts = parts * weights[..., None]
         else:
-            parts = factor.packed(points[:, factor.nonlinear])
-            parts[:, 1:] *= factor.packing.spread(weights[:, 1:])
-        error[:, factor.rows] += parts.sum(axis=1)
-        size[:, factor.rows] += np.abs(parts).sum(axis=1)
+            parts[:, :, 1:] *= batch.packing.spread(weights[..., 1:])
+        batch.add(error, parts.sum(axis=2))
+        batch.add(size, np.abs(parts).sum(axis=2))
     worst = np.abs(error).max(where=usable, initial=0)
     allowed = TOLERANCE * size.max(where=usable, initial=0)
     if worst <= allowed:

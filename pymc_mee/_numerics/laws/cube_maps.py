@@ -1,6 +1,7 @@
 """The cube map of a box, and cube maps made of other cube maps."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -141,11 +142,15 @@ def affine_map(base: CubeMap, shift: Array, slope: Array) -> CubeMap:
         return BoxMap(*np.sort([shift + slope * base.lower, shift + slope * base.upper], axis=0))
     return ComposedMap(
         base,
-        lambda values: (shift + slope * values, 0.0),
+        partial(_shifted, shift, slope),  # whose content, unlike a closure's, can be compared
         np.abs(slope) * base.scale,
         np.arange(base.size),
         base.log_volume,
     )
+
+
+def _shifted(shift: Array, slope: Array, values: Array) -> tuple[Array, float]:
+    return shift + slope * values, 0.0
 
 
 class FadedMap(CubeMap):

@@ -1,5 +1,7 @@
 """The base of laws whose entries are independent and share a formula."""
 
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -36,15 +38,9 @@ class FamilyLaw(Law):
         return type(self)(*(select(values, index) for values in self.parameters))
 
     def cube_map(self) -> CubeMap:
-        made: dict[bytes, CubeMap] = {}
-        parts = []
-        for index in np.arange(self.size)[:, None]:
-            key = b"".join(values[index].tobytes() for values in self.parameters)
-            if key not in made:
-                entry = type(self)(*(values[index] for values in self.parameters))
-                made[key] = entry._entry_map()
-            parts.append((index, made[key]))
-        return ProductMap(parts)
+        entries = zip(*self.parameters, strict=True)
+        maps = [_entry_map(type(self), *(values.tobytes() for values in own)) for own in entries]
+        return ProductMap(list(zip(np.arange(self.size)[:, None], maps, strict=True)))
 
     def _entry_map(self) -> CubeMap:
         """Return the cube map of a law that has one entry."""
@@ -53,3 +49,9 @@ class FamilyLaw(Law):
     def _typical_values(self) -> Array:
         """Return fixed draws of a law that has one entry."""
         return self.draw(np.zeros((256, 1)), np.random.default_rng(0))[:, 0]
+
+
+@lru_cache
+def _entry_map(family: type[FamilyLaw], *parameters: bytes) -> CubeMap:
+    """Return an entry's cube map. Equal entries share one, so their factors can be batched."""
+    return family(*map(np.frombuffer, parameters))._entry_map()

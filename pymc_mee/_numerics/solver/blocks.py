@@ -68,8 +68,8 @@ def first_copies(factors: Sequence[Factor]) -> list[int]:
     firsts: dict[object, int] = {}
 
     def identity(position: int, factor: Factor) -> object:
-        formula = getattr(factor.evaluate, "formula", None)
-        if formula is not None and on_rows[rows := factor.rows.tobytes()] > 1:
+        rows = factor.rows.tobytes()
+        if on_rows[rows] > 1 and (formula := getattr(factor.evaluate, "formula", None)):
             with suppress(PicklingError, TypeError):  # a prior may hold any Op
                 return rows, cloudpickle.dumps((formula, factor.cube_map, factor.law))
         return position

@@ -60,7 +60,7 @@ def _search(
         projection = Projection(solution, block)
         known = [previous.places.get(index) for index in block.factors] if previous else [None]
         point = projection.search([x for x in known if x is not None])
-        theta[projection.parameters] = projection.values(point)
+        projection.axes.write(projection.curve, point, theta)
         estimate.at_bound[projection.at_bound(point)] = True
         estimate.places.update(zip(block.factors, projection.places(point), strict=True))
         estimate.searched.append(block)

@@ -1,12 +1,14 @@
 """The curve nearest to E[φ] within one independent block, as a problem of least squares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
 from pymc_mee._fitting.axes import CurveAxes, FactorAxes, Straight
 from pymc_mee._fitting.least_squares import LeastSquares
+from pymc_mee._numerics.integration.batch import Batch, OnRows
 from pymc_mee._numerics.integration.integrand import even_points
 from pymc_mee._numerics.laws.classes import Choices, Stages
 from pymc_mee._numerics.laws.expansion import Expansion, expansions
@@ -30,21 +32,24 @@ _SAMPLE = 16  # candidates on which the curve's variation is measured
 
 
 class _EnsembleAxes(FactorAxes):
-    """A factor's cube, measured from the centre of P* in units of its spread."""
+    """The cubes of a batch, each measured from the centre of P* in units of its spread."""
 
-    def __init__(self, ensemble: Ensemble, index: int) -> None:
-        factor, nodes = ensemble.curve.factors[index], ensemble.nodes(index)
-        self._cube_map, self._ends = factor.cube_map, ensemble.unit_bounds(index).T
-        unit, probability = nodes.unit, nodes.probability
-        mean = probability @ unit
-        self._spread = np.maximum(np.sqrt(probability @ (unit - mean) ** 2), _LEAST_SPREAD)
-        self._center = self._on_levels(mean)
+    def __init__(self, batch: Batch, ensemble: Ensemble, indices: Array) -> None:
+        self._cube_map = batch.cube_map
+        self._ends = np.array([ensemble.unit_bounds(at) for at in indices]).transpose(2, 0, 1)
         ranks = (np.arange(_MOST_CANDIDATES // 2) + 0.5) / (_MOST_CANDIDATES // 2)
-        self._seeds = unit[np.searchsorted(np.cumsum(probability), ranks)]
-        affine = Straight(factor.law, ensemble.mean[factor.affine])
-        super().__init__(factor, affine, *(self._ends - self._center) / self._spread)
-        self.zero = -self.sizes(factor, np.zeros(self.dimension))
-        self.strides = np.where(self.is_continuous, 0, 1 / (factor.cube_map.levels * self._spread))
+        moments, seeds = [], []
+        for nodes in map(ensemble.nodes, indices):
+            unit, probability = nodes.unit, nodes.probability
+            moments.append((mean := probability @ unit, probability @ (unit - mean) ** 2))
+            seeds.append(unit[probability.cumsum().searchsorted(ranks)])
+        means, variances = np.swapaxes(moments, 0, 1)
+        self._spread = np.maximum(np.sqrt(variances), _LEAST_SPREAD)
+        self._center, self._seeds = self._on_levels(means), np.stack(seeds, axis=1)
+        affine = Straight(batch.law, ensemble.mean[batch.affine])
+        super().__init__(batch, affine, *(self._ends - self._center) / self._spread)
+        self.zero = -self.sizes(batch, np.zeros(means.shape))
+        self.strides = np.where(self.is_continuous, 0, 1 / (batch.cube_map.levels * self._spread))
 
     def _on_levels(self, unit: Array) -> Array:
         """Move each discrete coordinate to the middle of its step."""
@@ -63,20 +68,23 @@ class _EnsembleAxes(FactorAxes):
     def from_cube(self, unit: Array) -> Array:
         return (np.clip(self._on_levels(unit), *self._ends) - self._center) / self._spread
 
-    def values(self, factor: Factor, points: Array) -> tuple[Array, Array]:
-        values, log_density = self._cube_map(self.to_cube(points))
-        return values, log_density == -np.inf
+    def values(self, batch: Batch, points: Array) -> tuple[Array, Array]:
+        values, log_density = self._cube_map(self.to_cube(points).reshape(-1, self.dimension))
+        shape = points.shape[:2]
+        return values.reshape(*shape, -1), log_density.reshape(shape) == -np.inf
 
     def from_uniform(self, uniform: Array) -> Array:
-        return self.from_cube(self._cube_map.from_uniform(uniform))
+        return self.from_cube(self._cube_map.from_uniform(uniform)[:, None])
 
     def candidates(self, here: Array, moving: Array, most: int) -> Array:
         """Half are spread as P*, and half as the prior."""
         half = min(most, _MOST_CANDIDATES) // 2
         seeds = self._seeds[np.arange(half) * len(self._seeds) // half]
-        seeds = seeds[np.append(True, (seeds[1:] != seeds[:-1]).any(axis=1))]
+        # Each member's distinct seeds come first, and its repeats fill up to the others' number.
+        repeats = np.insert((seeds[1:] == seeds[:-1]).all(axis=2), 0, False, axis=0)
+        order = np.argsort(repeats, axis=0, kind="stable")[: half - repeats.sum(axis=0).min()]
         wide = self.from_uniform(even_points(self.dimension, half))
-        return np.vstack([self.from_cube(seeds), wide])
+        return np.concatenate([self.from_cube(seeds[order, np.arange(len(here))]), wide])
 
 
 class Projection:
@@ -89,11 +97,12 @@ class Projection:
     def __init__(self, solution: Solution, block: Block) -> None:
         problem, rows = solution.problem, block.rows
         self.curve = curve = _within(problem.curve, block)
-        self.factors = [_EnsembleAxes(solution.ensemble, index) for index in block.factors]
         linear = Straight(curve.linear.law, solution.mean[curve.linear.parameters])
-        self.axes = CurveAxes(curve, linear, self.factors)
-        own = (x for factor in curve.factors for x in (factor.nonlinear, factor.affine))
-        self.parameters = np.concatenate([curve.linear.parameters, *own])
+        self.axes = CurveAxes(
+            curve,
+            linear,
+            lambda batch, at: _EnsembleAxes(batch, solution.ensemble, block.factors[at]),
+        )
 
         noise, self.target = problem.noise.take(rows), solution.fitted[rows]
         self.hard = hard = noise.scale == 0
@@ -112,12 +121,15 @@ class Projection:
     def _variation(self) -> Array:
         """Return how much each row typically varies."""
         variation = abs(self.axes.linear.standardized(self.curve.linear.design)).sum(axis=1)
-        for factor, axes, _ in self.axes.each(self.curve):
-            center = np.zeros(axes.dimension)
-            terms = axes.terms(factor, axes.candidates(center, center == 0, _SAMPLE))
-            if len(terms := terms[np.isfinite(terms).all(axis=(1, 2))]):
-                terms[:, 0] -= terms[len(terms) // 2, 0].copy()
-                variation[factor.rows] += np.abs(terms).sum(axis=1).mean(axis=0)
+        for batch, axes, _ in self.axes.each(self.curve):
+            center = np.zeros((len(batch), axes.dimension))
+            terms = axes.terms(batch, axes.candidates(center, center == 0, _SAMPLE))
+            finite = np.isfinite(terms).all(axis=(2, 3))
+            counts = finite.sum(axis=0)
+            middle = (finite.cumsum(axis=0) > counts // 2).argmax(axis=0)
+            terms[:, :, 0] -= terms[middle, np.arange(len(batch)), 0]
+            sizes = np.abs(terms).sum(axis=2).sum(axis=0, where=finite[..., None])
+            batch.add(variation, sizes / np.maximum(counts, 1)[:, None])
         return variation
 
     def _problem(self, stiffness: float, easing: float = 1.0) -> LeastSquares:
@@ -143,9 +155,9 @@ class Projection:
     def search(self, places: Sequence[Array] = ()) -> Array:
         """Return the coordinates of the nearest curve, from `places` if each factor has one."""
         problem, point = self._problem(1), np.zeros(len(self.axes.lower))
-        if len(places) == len(self.factors):
-            starts = [x.from_cube(place) for x, place in zip(self.factors, places, strict=True)]
-            point[~self.axes.is_straight] = np.concatenate(starts)
+        if len(places) == len(self.curve.factors):
+            for axes, members, own in self._cubes():
+                point[own] = axes.from_cube(np.array([places[at] for at in members]))
             point = problem.resume(point)
         else:
             # A curve further from E[φ] than the noise is wrong, or only a local minimum.
@@ -163,18 +175,18 @@ class Projection:
             point = problem.resume(point)
         return problem.descend(point[None], _TOLERANCE)[0][0]
 
-    def values(self, point: Array) -> Array:
-        """Return the entries `parameters` of θ."""
-        parts = [self.axes.linear.values(point[self.axes.head])]
-        for factor, axes, span in self.axes.each(self.curve):
-            here, affine = point[span][: axes.dimension], point[span][axes.dimension :]
-            parts += [axes.values(factor, here[None])[0][0], axes.affine.values(affine)]
-        return np.concatenate(parts)
+    def _cubes(self) -> Iterator[tuple[_EnsembleAxes, list[int], Array]]:
+        """Yield each batch's axes, its members, and the places of their nonlinear coordinates."""
+        every = zip(self.axes.factors, self.axes.members, self.axes.spans, strict=True)
+        for axes, members, span in every:
+            yield cast(_EnsembleAxes, axes), members, span[:, : axes.dimension]
 
     def places(self, point: Array) -> list[Array]:
         """Return where each factor lies on its cube."""
-        pairs = zip(self.factors, self.axes.spans, strict=True)
-        return [axes.to_cube(point[span][: axes.dimension]) for axes, span in pairs]
+        places: dict[int, Array] = {}
+        for axes, members, own in self._cubes():
+            places.update(zip(members, axes.to_cube(point[own]), strict=True))
+        return [places[at] for at in range(len(places))]
 
     def at_bound(self, point: Array) -> Array:
         """Return the entries of θ that are at a bound, as far as the curve can tell."""
@@ -217,9 +229,9 @@ def _within(curve: Curve, block: Block) -> Curve:
         return replace(
             factor,
             rows=places[kept],
-            evaluate=lambda values: factor.evaluate(values)[:, :, kept],
+            evaluate=OnRows(factor.evaluate, kept),
             packing=packing and replace(packing, owners=packing.owners[:, kept]),
-            packed=packed and (lambda values: packed(values)[:, :, kept]),
+            packed=packed and OnRows(packed, kept),
         )
 
     whole, columns = curve.linear, block.columns

@@ -31,9 +31,13 @@ class Bounds(NamedTuple):
         curve = ensemble.curve
         ranges = np.empty((3, curve.n_parameters))
         laws = [(curve.linear.parameters, curve.linear.law)]
+        known = {}  # many factors may have one prior
         for index, factor in enumerate(curve.factors):
             laws.append((factor.affine, factor.law))
-            ranges[:, factor.nonlinear] = _range_of(factor.cube_map, *ensemble.unit_bounds(index).T)
+            ends = ensemble.unit_bounds(index)
+            if (key := (id(factor.cube_map), ends.tobytes())) not in known:
+                known[key] = _range_of(factor.cube_map, *ends.T)
+            ranges[:, factor.nonlinear] = known[key]
         for parameters, law in laws:
             ranges[:, parameters] = law.lower, law.center, law.upper
         return Bounds(*ranges)
