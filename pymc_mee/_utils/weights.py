@@ -8,13 +8,20 @@ from pymc_mee._utils.typing import Array
 
 def normalized(log_weight: Array) -> tuple[float, Array, Array]:
     """Return the log of the total weight, and the probabilities with their finite logs."""
-    top = log_weight.max()
+    log_total, probability, log_probability = normalized_rows(log_weight)
+    return float(log_total), probability, log_probability
+
+
+def normalized_rows(log_weight: Array) -> tuple[Array, Array, Array]:
+    """Return the same for each run along the last axis."""
+    top = log_weight.max(axis=-1, keepdims=True)
     shifted = np.maximum(log_weight - top, -1e300)
     # The floor avoids subnormal numbers, on which arithmetic is a hundred times slower.
     probability = np.exp(np.maximum(shifted, -600.0))
-    total = probability.sum()
+    total = probability.sum(axis=-1, keepdims=True)
     probability /= total
-    return float(top + np.log(total)), probability, shifted - np.log(total)
+    log_total = np.log(total)
+    return (top + log_total)[..., 0], probability, shifted - log_total
 
 
 def largest(values: Array, count: int, above: float | None = None) -> Array:

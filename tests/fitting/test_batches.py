@@ -11,7 +11,7 @@ import pytest
 
 import pymc_mee as mee
 from pymc_mee._fitting.tangent import Coordinates
-from pymc_mee._numerics.integration import batch
+from pymc_mee._numerics.integration import batch, stack
 from pymc_mee._numerics.integration.batch import Batch, OnRows, batch_members
 
 GROUPS = 20
@@ -36,10 +36,14 @@ def panel(kind, shared=True):
             rate = pt.exp(pm.HalfNormal("tau", 1) * pm.Normal("z", shape=GROUPS))
         else:
             rate = pm.Uniform("rate", 0, 3 + half * (kind == "unequal"), shape=GROUPS)
-        start = pm.Uniform("start", 0, 5 + half[::-1] * (kind == "unequal"), shape=GROUPS)
-        mean = start[group] * pt.exp(-rate[group] * x)
+        mean = pt.exp(-rate[group] * x)
+        if kind != "no amplitude":
+            mean *= pm.Uniform("start", 0, 5 + half * (kind == "unequal"), shape=GROUPS)[group]
         if kind == "two amplitudes":
             mean += pm.Normal("bump", 0, 0.3, shape=GROUPS)[group] * x / (1 + rate[group] * x)
+        elif kind == "correlated":
+            pair = pm.MvNormal("pair", [0, 0], cov=[[0.1, 0.05], [0.05, 0.1]], shape=(GROUPS, 2))
+            mean += (pair[group, 0] + pair[group, 1] * x) / (1 + rate[group] * x)
         mean += pm.Uniform("level", -1, 1) if shared else 0
         if kind == "missing":
             mee.Balance("y", mean, noise=0.25, observed=y)
@@ -62,7 +66,11 @@ def assert_same_table(found, expected):
 
 
 @pytest.mark.parametrize(
-    "kind", ["missing", "unequal", "discrete", "unbounded", "two amplitudes", "noise", "effects"]
+    "kind",
+    [
+        *("missing", "unequal", "discrete", "unbounded"),
+        *("no amplitude", "two amplitudes", "correlated", "noise", "effects"),
+    ],
 )
 def test_batches_change_no_answer(kind, monkeypatch):
     model = panel(kind)
@@ -70,6 +78,7 @@ def test_batches_change_no_answer(kind, monkeypatch):
     table = fit.summary()
     assert len(batch_members(factors_of(fit))) <= 4
     monkeypatch.setattr(batch, "MANY_FACTORS", GROUPS)
+    monkeypatch.setattr(stack, "_SMALL", 0)
     plain = fitted(model)
     assert len(batch_members(factors_of(plain))) == GROUPS
     assert_same_table(table, plain.summary())

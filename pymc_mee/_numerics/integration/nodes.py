@@ -135,23 +135,27 @@ class Nodes:
 
     def covariance(self, index: Array, detail: "NodeDetail", mean: Array) -> Array:
         """Return the share of Cov(s) that lies on the nodes `index`."""
-        probability, _, conditional = detail
         covariance = np.zeros((self.rank,) * 2)
         for chosen in self._runs(index):
-            rows, weight = self.features[chosen], np.sqrt(probability[chosen])
-            if self.law.size:
-                rows[:, 0] += np.einsum("nm,nmq->nq", conditional.affine.mean[chosen], rows[:, 1:])
-            rows[:, 0] -= mean
-            if self.law.groups:
-                columns = rows[:, 1:].transpose(0, 2, 1)
-                columns[...] = self.law.times_root(conditional.affine_tilt[chosen], columns)
-                rows *= weight[:, None, None]
-            else:
-                sd = np.sqrt(conditional.affine.variance[chosen])
-                rows *= np.column_stack([weight, weight[:, None] * sd])[:, :, None]
-            flat = rows.reshape(-1, self.rank)
+            flat = self.deviations(chosen, detail, mean).reshape(-1, self.rank)
             covariance += flat.T @ flat
         return covariance
+
+    def deviations(self, chosen: Array, detail: "NodeDetail", mean: Array) -> Array:
+        """Return rows for each node, whose Gram matrix is its share of Cov(s)."""
+        probability, _, conditional = detail
+        rows, weight = self.features[chosen], np.sqrt(probability[chosen])
+        if self.law.size:
+            rows[:, 0] += np.einsum("nm,nmq->nq", conditional.affine.mean[chosen], rows[:, 1:])
+        rows[:, 0] -= mean
+        if self.law.groups:
+            columns = rows[:, 1:].transpose(0, 2, 1)
+            columns[...] = self.law.times_root(conditional.affine_tilt[chosen], columns)
+            rows *= weight[:, None, None]
+        else:
+            sd = np.sqrt(conditional.affine.variance[chosen])
+            rows *= np.column_stack([weight, weight[:, None] * sd])[:, :, None]
+        return rows
 
     def _runs(self, index: Array) -> list[Array]:
         """Cut nodes into pieces whose Gram matrices are formed at full speed."""
