@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import cloudpickle
 import numpy as np
@@ -13,6 +14,7 @@ import pymc_mee as mee
 from pymc_mee._fitting.tangent import Coordinates
 from pymc_mee._numerics.integration import batch, stack
 from pymc_mee._numerics.integration.batch import Batch, OnRows, batch_members
+from pymc_mee._numerics.solver import block_solver
 
 GROUPS = 20
 
@@ -82,6 +84,23 @@ def test_batches_change_no_answer(kind, monkeypatch):
     plain = fitted(model)
     assert len(batch_members(factors_of(plain))) == GROUPS
     assert_same_table(table, plain.summary())
+
+
+def test_groups_on_one_grid_share_their_first_nodes(monkeypatch):
+    rng, half = np.random.default_rng(0), np.arange(GROUPS)[:, None] % 2
+    x = np.linspace(0, 2, 5) + (np.arange(GROUPS)[:, None] == 7)
+    y = rng.uniform(1, 3, half.shape) * np.exp(-x) + rng.normal(0, 0.05, x.shape)
+    with pm.Model() as model:
+        start, rate = (pm.Uniform(name, 0, 4, shape=half.shape) for name in ("start", "rate"))
+        mean = start * pt.exp(-rate * x) + pm.Uniform("level", -1, 1)
+        pm.Normal("y", mean, 0.05 * (1 + half), observed=y)
+    spy = Mock(wraps=block_solver.new_integrator)
+    monkeypatch.setattr(block_solver, "new_integrator", spy)
+    table = fitted(model).summary()
+    assert spy.call_count == 3  # for each noise, and for the group on another grid
+    monkeypatch.setattr(block_solver, "MANY_FACTORS", GROUPS)
+    assert_same_table(table, fitted(model).summary())
+    assert spy.call_count == 3 + GROUPS
 
 
 @pytest.fixture(scope="module")

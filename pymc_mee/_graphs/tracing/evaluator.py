@@ -84,7 +84,7 @@ class TermEvaluator:
         self.program = Program(self._tape, self._ids, term.nonlinear, term.affine, needed)
         self._tape, self.packing = None, _packing(self.program, term.law)
         self.proportional = _is_proportional(self.program, term.law)
-        self.offset = self._origin(points)
+        self.offset = self._origin(points[:, term.nonlinear])
         if not self.program.is_entire:
             term = replace(term, cube_map=opened_where_infinite(term.cube_map, self._compute))
         return self._factor(term, rows, self.program)
@@ -103,7 +103,9 @@ class TermEvaluator:
             cube_map, lambda values: joint._compute(np.tile(values, len(members)))
         ):
             return None
-        offsets = np.split(joint._origin(points), np.cumsum([len(own) for own in rows]))
+        # At the same trials, members with one formula get one offset.
+        origin = joint._origin(np.tile(points[:, self.term.nonlinear], len(members)))
+        offsets = np.split(origin, np.cumsum([len(own) for own in rows]))
         for member, offset in zip(members, offsets, strict=False):
             member.offset = offset
         pairs = zip(members, rows, strict=True)
@@ -129,8 +131,8 @@ class TermEvaluator:
         ids = np.concatenate([member._ids for member in members])[places]
         return TermEvaluator(self._tape, ids, term, self.label, len(members))
 
-    def _origin(self, points: Array) -> Array:
-        values = self.packed(points[:, self.term.nonlinear])[:, 0]
+    def _origin(self, trials: Array) -> Array:
+        values = self.packed(trials)[:, 0]
         smallest = np.take_along_axis(values, np.abs(values).argmin(axis=0)[None], axis=0)[0]
         steady = np.abs(values).max(axis=0) <= MAX_SPREAD * np.abs(smallest)
         return np.where(steady & (not self.proportional), smallest, 0)

@@ -13,6 +13,7 @@ from pymc_mee._numerics.dual.feasibility import Conflict, find_conflict, proven_
 from pymc_mee._numerics.dual.newton import Descent
 from pymc_mee._numerics.dual.remnant import LawRemnant, remnant_direction
 from pymc_mee._numerics.dual.terms import LinearTerm
+from pymc_mee._numerics.integration.batch import MANY_FACTORS
 from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
@@ -113,12 +114,25 @@ class BlockSolver:
         return result if isinstance(result, Conflict) else result._replace(shortfall=reached.worst)
 
     def _integrators(self, block: Block, resources: Resources) -> list[Integrator]:
-        """Return each factor's integrator. Copies share one, unless its nodes are random."""
+        """Return each factor's integrator. Copies share one, unless its nodes are random.
+
+        Groups that differ only in their observations start from the same nodes.
+        """
+        problem, curve = self.problem, self.problem.curve
         integrators: list[Integrator] = []
-        factors = [self.problem.curve.factors[index] for index in block.factors]
-        for index, first in zip(block.factors, first_copies(factors), strict=True):
-            shared = first < len(integrators) and isinstance(integrators[first], Cubature)
-            integrators.append(integrators[first] if shared else self._integrator(index, resources))
+        factors = [curve.factors[index] for index in block.factors]
+        copies = alike = first_copies(factors)
+        if len(factors) > MANY_FACTORS and self.saved is None and self.fixed is None:
+            alike = first_copies(factors, np.column_stack([curve.baseline, problem.noise.scale]))
+        for index, original, first in zip(block.factors, copies, alike, strict=True):
+            if first == len(integrators) or not isinstance(integrators[first], Cubature):
+                integrator = self._integrator(index, resources)
+            elif original < len(integrators):
+                integrator = integrators[original]
+            else:
+                integrator = integrators[first].moved_to(resources)
+                integrator.integrand = Integrand(curve, curve.factors[index], problem.row_label)
+            integrators.append(integrator)
         return integrators
 
     def _named(self, block: Block, result: BlockResult | Conflict) -> BlockResult | Conflict:

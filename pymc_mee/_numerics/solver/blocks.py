@@ -59,19 +59,23 @@ def independent_blocks(problem: Problem) -> list[Block]:
     return [block for block in blocks if any(map(len, block))]
 
 
-def first_copies(factors: Sequence[Factor]) -> list[int]:
+def first_copies(factors: Sequence[Factor], by_row: Array | None = None) -> list[int]:
     """Return for each factor the first with the same formula, priors and rows.
 
-    Such copies, like the peaks of a spectrum that share one range, have the same P*.
+    Such copies, like the peaks of a spectrum that share one range, have the same P*. Given some
+    numbers `by_row`, rows that agree in those count as the same.
     """
-    on_rows = Counter(factor.rows.tobytes() for factor in factors)
-    firsts: dict[object, int] = {}
+    keys = [(x.rows if by_row is None else by_row[x.rows]).tobytes() for x in factors]
+    counts, firsts, pickled = Counter(keys), dict[object, int](), dict[int, bytes]()
+
+    def content(prior: object) -> bytes:
+        return pickled.get(id(prior)) or pickled.setdefault(id(prior), cloudpickle.dumps(prior))
 
     def identity(position: int, factor: Factor) -> object:
-        rows = factor.rows.tobytes()
-        if on_rows[rows] > 1 and (formula := getattr(factor.evaluate, "formula", None)):
+        key = keys[position]
+        if counts[key] > 1 and (formula := getattr(factor.evaluate, "formula", None)):
             with suppress(PicklingError, TypeError):  # a prior may hold any Op
-                return rows, cloudpickle.dumps((formula, factor.cube_map, factor.law))
+                return key, cloudpickle.dumps(formula), *map(content, (factor.cube_map, factor.law))
         return position
 
     return [firsts.setdefault(identity(at, factor), at) for at, factor in enumerate(factors)]
