@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from pymc_mee._graphs.tracing.scalars import Stepwise, bounded_expm1, log1mexp, softplus
+from pymc_mee._graphs.tracing.scalars import (
+    Stepwise,
+    bounded_expm1,
+    cosine,
+    log1mexp,
+    sine,
+    softplus,
+)
 from pymc_mee._utils.typing import Array, Matrix
 
 
@@ -107,6 +114,8 @@ _PARTIALS: dict[Any, Sequence[Callable[..., Any]]] = {
     np.abs: [lambda y, x: np.sign(x)],
     np.sin: [lambda y, x: np.cos(x)],
     np.cos: [lambda y, x: -np.sin(x)],
+    sine: [lambda y, x: cosine(x)],
+    cosine: [lambda y, x: -sine(x)],
     np.tan: [lambda y, x: 1 + y * y],
     np.tanh: [lambda y, x: np.cosh(x) ** -2],
     np.arctan: [lambda y, x: 1 / (1 + x * x)],

@@ -17,6 +17,7 @@ from pymc_mee._graphs.tracing.kernels import (
     push,
 )
 from pymc_mee._graphs.tracing.pruning import Needed, needed_by
+from pymc_mee._graphs.tracing.scalars import QUICKER_FORMS, cosine, sine
 from pymc_mee._graphs.tracing.tape import Dot, Map, Tape, holds_ids
 from pymc_mee._utils.indexing import as_slice
 from pymc_mee._utils.matrices import runs
@@ -28,8 +29,9 @@ _BLACK_BOX_POINTS = 16_384
 _SHORTEST_ROWS = 32  # points, from which NumPy runs along a row at about full speed
 _DIVIDING = (np.divide, np.reciprocal, np.power, np.tan)
 _SUMS, _MOVES = (np.add, np.subtract, np.negative), (Take, Merge, Multiply)
-_ENTIRE = (*_SUMS, np.multiply, np.square, np.exp, np.sin, np.cos, np.tanh, special.expit)
-_COSTLY = (np.exp, np.expm1, np.log, np.sin, np.cos, np.tanh, special.expit, special.erf)
+_WAVES = (np.sin, np.cos, sine, cosine)
+_ENTIRE = (*_SUMS, *_WAVES, np.multiply, np.square, np.exp, np.tanh, special.expit)
+_COSTLY = (*_WAVES, np.exp, np.expm1, np.log, np.tanh, special.expit, special.erf)
 # A costly step repays a search for points that repeat if it is wide and cubature lays a grid.
 _WIDE, _GRID_DIMENSIONS = 32, (2, 3, 4)
 _GRID_POINTS = 1500  # two cells in three dimensions; a chunk must span a cell for points to repeat
@@ -309,6 +311,8 @@ class _ProgramBuilder:
                 for operand in instruction.operands
             ]
             size = max(self.sizes[source] for source in sources)
+            if size >= _WIDE and isinstance(kernel, np.ufunc):
+                kernel = QUICKER_FORMS.get(kernel, kernel)
             for source in sources:
                 if self.moves[source] is not None:
                     moves = self.moves[source] | (np.zeros(size, bool) if moves is None else moves)
