@@ -275,10 +275,7 @@ def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tu
     if len(designs) == 1 and roots[0].ndim == 1:
         return designs[0], roots[0]
     designs = list(map(written_out, designs))
-    blocks = [
-        times_root(design, sparse.csr_array(root) if _stays_sparse(design, root) else root)
-        for design, root in zip(designs, roots, strict=True)
-    ]
+    blocks = once_each(_rooted, roots, designs)
     if len(blocks) > 1 and any(map(sparse.issparse, blocks)):
         matrix = best_storage(sparse.hstack([sparse.coo_array(block) for block in blocks]))
     elif len(blocks) == 1:
@@ -288,8 +285,10 @@ def _side_by_side(designs: list[Matrix], roots: list[Matrix], n_rows: int) -> tu
     return matrix, np.ones(matrix.shape[1])
 
 
-def _stays_sparse(design: Matrix, root: Matrix) -> bool:
-    return root.ndim == 2 and sparse.issparse(design) and design.shape[0] > _TALL * design.shape[1]
+def _rooted(root: Matrix, design: Matrix) -> Matrix:
+    is_tall = design.shape[0] > _TALL * design.shape[1]
+    stays_sparse = root.ndim == 2 and sparse.issparse(design) and is_tall
+    return times_root(design, sparse.csr_array(root) if stays_sparse else root)
 
 
 def _absolute_product(matrix: Matrix, vector: Array, transposed: bool = False) -> Array:

@@ -154,22 +154,23 @@ class Adaptation:
                 raise BlockedError(descent, proven=True)
             if stuck > (_MOST_STUCK if self.integrators else 0):
                 raise BlockedError(descent, proven=False)
-            converged = status is Status.CONVERGED
+            converged = status is Status.CONVERGED and not rehearsed
             assessment, before = self._assess(responsive=True), self._consistent()
             self.reached = assessment if converged else self.reached
             if converged and not self.improve(assessment):
                 return assessment
             if not converged:
                 self._follow(assessment)
-            if not (rehearsed := self._rehearse(before, assessment, safe)):
+            is_far = status is Status.MOVED or max(assessment.errors, default=0) > _ROUGH
+            rehearsed = self._rehearse(before, assessment, safe) if is_far else None
+            if rehearsed is None:
                 self.point, safe = self._resume(before, safe, converged)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
 
     def _rehearse(self, before: DualPoint, assessment: Assessment, safe: Move) -> Descent | None:
-        """Take the next round's steps on a sample of the nodes, if they are many and were rough."""
+        """Take the next round's steps on a sample of the nodes, if they are many."""
         jobs = list(zip(self.integrators, assessment.focuses, strict=True))
-        is_rough = max(assessment.errors, default=0) > _ROUGH
-        if self._stacked or not is_rough or not any(is_worth_thinning(*job) for job in jobs):
+        if self._stacked or not any(is_worth_thinning(*job) for job in jobs):
             return None
         dual = self.dual()
         return descend_on_samples(

@@ -1,4 +1,4 @@
-"""A sample of a factor's nodes, on which λ is found while the nodes are still rough.
+"""A sample of a factor's nodes, on which λ is found while it, or they, are still rough.
 
 A node is drawn with a chance in proportion to its leverage, its mass times its squared influence,
 and its weight is divided by that chance (Horvitz and Thompson). The sample only grows: a node that
@@ -77,5 +77,5 @@ def descend_on_samples(
             may_move = descent.status is Status.CONVERGED
         point = point.dual.at(before.position)
         if point.value < before.value + _FAITHFUL:
-            return Descent(Status.MOVED, point, descent.direction, steps)
+            return descent._replace(point=point, iterations=steps)
     return None
