@@ -9,17 +9,19 @@ from functools import partial
 
 import pymc as pm
 
+from benchmarks.speed.fields import FIELDS
 from benchmarks.speed.measure import duration, fresh_process, once, peak_bytes, times
 from benchmarks.speed.models import fit
 from benchmarks.speed.workloads import WORKLOADS
 
+MODELS = WORKLOADS | FIELDS
 PATIENCE = 120  # wall seconds, after which nutpie is stopped; they count only on a quiet machine
 
 
 def measure(name, peer):
     """Return the seconds for a table of estimates, and the peak memory of this process."""
     with pm.Model():
-        WORKLOADS[name]()
+        MODELS[name]()
         if peer:
             options = {"nuts_sampler": "nutpie", "random_seed": 1, "progressbar": False}
             seconds, _ = once(lambda: pm.stats.summary(pm.sample(chains=4, **options)))
@@ -30,7 +32,7 @@ def measure(name, peer):
 
 def beside_nutpie():
     """`fit` and `summary` beside nutpie's 4 chains of 1,000 draws, each in a fresh process"""
-    for name, build in WORKLOADS.items():
+    for name, build in MODELS.items():
         ours, peak = json.loads(fresh_process("-m", __name__, name))
         try:
             peer, _ = json.loads(fresh_process("-m", __name__, name, "peer", timeout=PATIENCE))
