@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from io import BytesIO
 from pickle import PicklingError
 from typing import NamedTuple
 
@@ -69,13 +70,25 @@ def first_copies(factors: Sequence[Factor], by_row: Array | None = None) -> list
     counts, firsts, pickled = Counter(keys), dict[object, int](), dict[int, bytes]()
 
     def content(prior: object) -> bytes:
-        return pickled.get(id(prior)) or pickled.setdefault(id(prior), cloudpickle.dumps(prior))
+        return pickled.get(id(prior)) or pickled.setdefault(id(prior), _fingerprint(prior))
 
     def identity(position: int, factor: Factor) -> object:
         key = keys[position]
         if counts[key] > 1 and (formula := getattr(factor.evaluate, "formula", None)):
             with suppress(PicklingError, TypeError):  # a prior may hold any Op
-                return key, cloudpickle.dumps(formula), *map(content, (factor.cube_map, factor.law))
+                return key, _fingerprint(formula), *map(content, (factor.cube_map, factor.law))
         return position
 
     return [firsts.setdefault(identity(at, factor), at) for at, factor in enumerate(factors)]
+
+
+class _Fingerprinter(cloudpickle.Pickler):
+    def persistent_id(self, value: object) -> int | None:
+        # To find the home of one of SciPy's, pickle asks every module, and PyMC's imports ArviZ.
+        return id(value) if isinstance(value, np.ufunc) else None
+
+
+def _fingerprint(value: object) -> bytes:
+    """Return bytes that only equal values share, within this process."""
+    _Fingerprinter(written := BytesIO()).dump(value)
+    return written.getvalue()
