@@ -24,6 +24,7 @@ from pymc_mee._utils.weights import largest
 _ROUGH_ERROR = 0.03  # in sds, while λ is still moving
 _COARSE = 0.3  # an error, in sds, at which the first nodes do not show the shape of φ
 _OVERSHOT = 8.0  # new cells that raise log 𝒫 by this much show that λ must go back first
+_SPIKE = np.log(0.1)  # of 𝒫: a cell whose rules differ by more is halved in any case
 _NARROWEST = 2.0**-48
 _MOST_KEPT_PROBES = 256
 _IRRELEVANT = 60.0  # a log density this far below the normaliser
@@ -167,6 +168,10 @@ class Cubature(Integrator):
             if overshot or (error <= goal and not missed.any()):
                 break
             worst = worst_cells(scores, goal / error)
+            # Scores are shares of the total, so the highest spike would hide the others.
+            gap = cells.shift + np.log(np.abs(cells.checked[:, 0] - cells.fitted[:, 0]))
+            spiked = np.flatnonzero(gap > focus.log_mgf + _SPIKE)
+            worst = np.append(worst, np.setdiff1d(spiked, worst))
             chosen = np.concatenate([np.flatnonzero(missed), worst[~missed[worst]]])
             axes = self._axes_to_halve(cells, chosen, focus)
             axes[missed[chosen]] = self.integrand.continuous

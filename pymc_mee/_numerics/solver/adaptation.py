@@ -24,6 +24,7 @@ from pymc_mee._numerics.integration.tails import Tails, widened_for_pile
 from pymc_mee._numerics.integration.term import NodeTerm, node_term
 from pymc_mee._numerics.solver.assessment import Assessment, assess, factor_summaries
 from pymc_mee._numerics.solver.masses import can_settle, settle
+from pymc_mee._numerics.solver.shedding import shed_spikes
 from pymc_mee._numerics.solver.thinning import Thinning, descend_on_samples, is_worth_thinning
 from pymc_mee._utils.indexing import once_each
 from pymc_mee._utils.matrices import embed
@@ -42,6 +43,7 @@ _CLOSE = 0.03  # an error of the means after which one more refinement tends to 
 _SCATTERED = 4  # a factor with less than one row in so many is stored as sparse
 _MOST_FOUND = 4096  # points kept from the searches of each factor
 _OVERSHOT = 0.3  # a rise in log 𝒫 on new nodes, beyond which λ is drawn back
+_SPIKED = 3.0  # and one that leaves the old nodes too little mass for Newton's method to see
 
 
 class BlockedError(Exception):
@@ -359,8 +361,11 @@ class Adaptation:
         Inexact steps beside a vast φ part them, and would balance the data at a wrong P*.
         """
         dual, position = self.point.dual, self.point.position
-        is_sound = not self.integrators or dual.is_lifted(position)
-        return self.point if is_sound else warm_start(dual, position)
+        if not self.integrators or dual.is_lifted(position):
+            return self.point
+        mended = warm_start(dual, position)
+        mended.roots  # noqa: B018  (kept, as an assessed point's are)
+        return mended
 
     def _resume(
         self, before: DualPoint, safe: Move, converged: bool, nodes: Sequence[Nodes] | None = None
@@ -378,6 +383,9 @@ class Adaptation:
             dual.at(self._lifted(dual, safe)), dual.at(dual.origin()), key=lambda p: p.value
         )
         candidates = [retreat(refuge, point), point]
+        if before.value + _SPIKED < point.value < np.inf and not self._stacked:
+            point = shed_spikes(before, point, self.monitor.tick)
+            candidates.append(point)
         if point.value < np.inf:
             candidates.append(repair(point, before.value))
         return min(candidates, key=lambda p: p.value), refuge.position

@@ -24,7 +24,7 @@ _MOST_STEPS = 40
 _SETTLED = 1e-2  # a decrement and a KL divergence from which Newton's method needs 2 or 3 steps
 _KEPT = 0.1  # of the last masses, in the curvature: a node that has lost its mass may regain it
 _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may hold them all
-_COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `_best_masses`, and steps at each
+_COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `best_masses`, and steps at each
 _ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
 _FINE = 1e-12  # the error that the masses may put in the decrement of the step for λ
 _STEEP = 100.0  # a tilt, over the sd, that lies past the domain of any law with an exponential tail
@@ -103,7 +103,7 @@ def _step(point: DualPoint, packed: Sequence[int]) -> tuple[Array, list[Array]]:
     mixing, causes = linalg.block_diag(*mixings), np.column_stack([-point.gradient, *directions])
     solved = point.curvature(np.zeros(0, int)).solve(causes)[0]
     forms = causes[:, 1:].T @ solved
-    best = _best_masses(
+    best = best_masses(
         np.concatenate(levels) - mixing @ forms[:, 0],
         mixing @ covariance_root(forms[:, 1:]),
         np.array([len(level) for level in levels]),
@@ -111,7 +111,7 @@ def _step(point: DualPoint, packed: Sequence[int]) -> tuple[Array, list[Array]]:
     return solved @ np.append(1, np.concatenate(best) @ mixing), best
 
 
-def _best_masses(levels: Array, slopes: Array, counts: Array) -> list[Array]:
+def best_masses(levels: Array, slopes: Array, counts: Array) -> list[Array]:
     """Minimise |z|²/2 plus log Σ exp(levels − slopes @ z) over each run of nodes.
 
     Returns each run's probabilities. At first a temperature smooths the sums, and it falls to 1.
