@@ -42,6 +42,33 @@ def inverse_laplace(sigma, *shapes, times=(0.005, 100, 80)):
     return kernel, peaks(log_rates, *shapes), sigma
 
 
+def gapped_bosons(sigma):
+    """A bosonic continuation of a semicircular band and a peak."""
+    frequencies = np.linspace(0.02, 6, 200)
+    decay = np.exp(-np.linspace(0, 5, 50)[:, None] * frequencies)
+    kernel = (
+        frequencies * (decay + np.exp(-10 * frequencies) / decay) / -np.expm1(-10 * frequencies)
+    )
+    band = np.sqrt(np.maximum(1 - (frequencies - 3.5) ** 2 / 1.5, 0))
+    return kernel, 0.6 * band / band.sum() + 0.4 * peaks(frequencies, (1, 0.25, 1)), sigma
+
+
+def lorentzian_blur(sigma):
+    """A plateau, a line and a background, under a blur with long tails."""
+    grid = np.linspace(0, 1, 150)
+    kernel = 1 / (1 + ((np.linspace(0, 1, 90)[:, None] - grid) / 0.04) ** 2)
+    truth = 0.1 + (np.abs(grid - 0.3) < 0.12) + 2 / (1 + ((grid - 0.7) / 0.025) ** 2)
+    return kernel / kernel.sum(0), truth / truth.sum(), sigma
+
+
+def scattering(sigma):
+    """The distances within a sphere, from its small-angle scattering."""
+    distances = np.linspace(0.01, 1.5, 100)
+    within = np.minimum(distances, 1)
+    truth = within**2 * (1 - within) ** 2 * (2 + within)
+    return np.sinc(np.linspace(0.2, 8, 70)[:, None] * distances), truth / truth.sum(), sigma
+
+
 # The noise's sd, and then each peak's place, sd and mass
 PROBLEMS = {
     "Continuation": continuation(1e-4, (-2, 0.7, 0.45), (1.5, 0.6, 0.55)),
@@ -58,6 +85,10 @@ PROBLEMS = {
     "Inverse Laplace, close rates": inverse_laplace(
         1e-3, (-0.4, 0.12, 0.5), (0.4, 0.12, 0.5), times=(0.01, 30, 40)
     ),
+    # These played no part in setting the rule's constants.
+    "Continuation, bosonic": gapped_bosons(1e-3),
+    "Blur, Lorentzian": lorentzian_blur(2e-4),
+    "Small-angle scattering": scattering(2e-3),
 }
 # The ranges of the noise's sd, and of the peaks' places and sds
 RANGES = {
