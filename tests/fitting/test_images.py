@@ -287,6 +287,28 @@ def test_a_dark_sky_may_vanish_under_a_weak_prior(shape):
     assert np.isfinite(result.goodness_of_fit()).all(axis=None)
 
 
+@pytest.mark.usefixtures("small_limits")
+@pytest.mark.parametrize("has_total", [False, True])
+def test_an_infeasible_image_is_advised_about_the_least_widening(has_total):
+    y = blur(phantom()) + NOISE
+    y[12, 12] = -0.5  # five half-widths below any blur of a positive image
+
+    def fit(factor, half_width):
+        with pm.Model():
+            x = pm.Poisson("x", 0.5, shape=SHAPE)
+            mee.Balance("y", SPELLINGS["convolve2d"](x), noise=0.1 * factor, observed=y)
+            if has_total:
+                mee.Balance("total", x.sum(), noise=half_width, observed=phantom().sum())
+            return mee.fit()
+
+    with pytest.raises(mee.InfeasibleError) as raised:
+        fit(1, 0)
+    factor, half_width = raised.value.noise_factor, raised.value.half_width or 0
+    assert np.abs(fit(factor, half_width).fitted["y"] - y).max() < 0.1 * factor
+    with pytest.raises(mee.InfeasibleError):
+        fit(factor / 1.2, half_width)
+
+
 def test_what_needs_a_matrix_is_refused():
     class Opaque(Op):
         itypes = otypes = (pt.dmatrix,)

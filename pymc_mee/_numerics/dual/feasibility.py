@@ -66,6 +66,13 @@ class _Remedies:
         self._left = last.gradient + last.noise.mean
         self.proof: Array | None = None
 
+    def fit_closely(self) -> None:
+        """Find a point that needs less slack than the last iterate, which has run far off."""
+        lower, upper = np.where(self.soft, self._middle, [self._lower, self._upper])
+        rate = np.where(self.soft, self._half, self._unit)
+        left = self._widening.least_misfit(lower, upper, rate)
+        self._left = self._left if left is None else left
+
     def _least(self, rows: Array, rate: Array, decisive: float) -> Slack | None:
         """Return the least slack for the flagged rows alone."""
         ends = np.where(rows, self._lower, -np.inf), np.where(rows, self._upper, np.inf)
@@ -176,6 +183,8 @@ def find_conflict(
     direction = descent.direction if proven else descent.point.position
     widening = Widening(dual, direction.multipliers, reach, tick, work)
     remedies = _Remedies(dual, widening, descent.point)
+    if proven and dual.has_operator:
+        remedies.fit_closely()
     soft, hard = remedies.soft, remedies.hard
     half_width, half_widths = remedies.half_widths()
     factor, interior = None, False

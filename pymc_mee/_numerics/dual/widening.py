@@ -2,7 +2,8 @@
 
 It is a Chebyshev fit over the convex hull of φ. Rows and points of φ enter the programme only as
 they are needed (row and column generation). Its solution is a mixture of real points that meets the
-widened balances, which proves that the widening works.
+widened balances, which proves that the widening works. An operator is too large for that, and gets
+a fit in a high norm, which proves a widening a little above the least.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,8 @@ _TINY = 1e-9  # a breach of a balance, in its unit, that is the programme's own 
 _TOLERANCES = (1e-10, 1e-7)  # of the simplex method: the tightest that it takes, then its default
 MOST_WORK = 3e10  # entries of the programme times simplex steps: a minute or two
 _SET_UP = 50  # the steps that building a programme is worth
+_POWERS = (2, 8, 32)  # of norms that lead to the largest misfit, which is too rough to start on
+_NORM_STEPS = 60  # in each, which bring a blur within 1% of the programme's answer
 
 
 class Slack(NamedTuple):
@@ -87,6 +90,30 @@ class Widening:
             if gain <= close:
                 break
         return best
+
+    def least_misfit(self, lower: Array, upper: Array, rate: Array) -> Array | None:
+        """Return target − E[φ] where it needs little slack, if φ is linear on a plain box."""
+        term, target = self._linear[0], self._dual.balances.target
+        if len(self._dual.terms) > 1 or term.law.totals:
+            return None
+        law, scale = term.law, tolerance_unit(term.law)
+
+        def norm(point: Array, power: int) -> tuple[float, Array]:
+            self._tick()
+            left = target - term.design @ (scale * point)
+            excess = (left - np.clip(left, lower, upper)) / rate
+            size = np.linalg.norm(excess, power) + _TINY
+            slopes = (excess / size) ** (power - 1) / rate
+            return float(size), -scale * (slopes @ term.design)
+
+        point = np.zeros(law.size)
+        box = optimize.Bounds((law.lower - law.center) / scale, (law.upper - law.center) / scale)
+        options = {"maxiter": _NORM_STEPS, "gtol": 0}
+        for power in _POWERS:
+            point = optimize.minimize(
+                norm, point, (power,), "L-BFGS-B", True, bounds=box, options=options
+            ).x
+        return target - term.design @ (scale * point)
 
     def _add_points(self, dual: Dual, direction: Array) -> float:
         """Add each term's lowest points along a direction, and return how much lower they lie."""
