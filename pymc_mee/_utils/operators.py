@@ -25,7 +25,7 @@ _PROBES = 8  # give a sum of squares to within a half
 
 @dataclass(frozen=True)
 class Operator:
-    """A linear map and its adjoint, each of a vector. It may wrap a `stored` sparse matrix.
+    """A linear map and its adjoint, each of a vector. It may wrap a `stored` CSR or CSC array.
 
     It has as much of an array's interface as the solver uses. SciPy's `LinearOperator` will not do,
     since its powers are those of a matrix.
@@ -46,7 +46,7 @@ class Operator:
             matrix = sparse.csr_array((matrix.data, *indices), matrix.shape)
         # Both products then run along the longer vector in order, and the shorter stays in cache.
         laid = matrix.tocsc() if matrix.shape[1] > _WIDE * matrix.shape[0] else matrix
-        return Operator(matrix.shape, laid.dot, laid.T.dot, matrix)
+        return Operator(matrix.shape, laid.dot, laid.T.dot, laid)
 
     @property
     def T(self) -> "Operator":
@@ -114,7 +114,7 @@ class Operator:
         """Whether each row is a short run of entries, and perhaps a level, as in a filter."""
         if self.stored is None:
             return False
-        some = self.stored[:: 1 + self.shape[0] // _SAMPLED_ROWS].sorted_indices()
+        some = self.stored[:: 1 + self.shape[0] // _SAMPLED_ROWS].tocsr().sorted_indices()
         height, breaks = some.shape[0], np.count_nonzero(np.diff(some.indices) != 1)
         return bool(breaks < 2 * height) and is_narrow(self.shape[1], some.nnz / height)
 
@@ -122,7 +122,7 @@ class Operator:
     def written(self) -> Matrix:
         """The matrix itself, from a product for each row or for each column."""
         if self.stored is not None:
-            return self.stored
+            return self.stored.tocsr()
         if math.prod(self.shape) > MOST_WRITTEN:
             raise _matrix_needed_error("This use of the fit", self.shape)
         if self.shape[0] < self.shape[1]:
@@ -139,7 +139,7 @@ class Operator:
         """The matrix as a sparse array, or None if its factors would be out of reach."""
         if self.stored is not None:
             is_thin = min(self.shape) <= _THIN_ORDER and self.stored.nnz <= _THIN_ENTRIES
-            return self.stored if is_thin else None
+            return self.stored.tocsr() if is_thin else None
         (height, width), rows, entries = self.shape, [], 0
         if height > _THIN_ORDER:
             return None

@@ -309,6 +309,16 @@ def test_an_infeasible_image_is_advised_about_the_least_widening(has_total):
         fit(factor / 1.2, half_width)
 
 
+def test_a_wide_matrix_is_kept_once_and_still_read_by_rows():
+    matrix = sparse.random_array((20, 200), density=0.1, format="csr", rng=0)
+    operator, rows, x = Operator.of(matrix), np.array([3, 7]), np.arange(200.0)
+    assert operator.stored is operator.forward.__self__
+    assert not operator.is_band
+    for found in (operator.written, operator.thin):
+        np.testing.assert_array_equal(found.indices, matrix.indices)
+    np.testing.assert_allclose((operator[rows] * x) ** 2 @ x, matrix.toarray()[rows] ** 2 @ x**3)
+
+
 def test_what_needs_a_matrix_is_refused():
     class Opaque(Op):
         itypes = otypes = (pt.dmatrix,)
