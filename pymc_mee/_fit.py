@@ -64,8 +64,8 @@ def fit(
         to set only a spread. With ``[]``, all variables are tilted.
     entropy_weight : float or {"auto", "cv"}, optional
         Golan's γ: minimise (1 − γ)·KL(P) + γ·Σ KL(Q). A larger value follows the data more closely.
-        For an inverse problem, "auto" takes the most entropy at which the residuals are as small as
-        the noise, and "cv" cross-validates. The default is 0.5, or the rule that `start` followed.
+        For an inverse problem, "auto" fits about as closely as the noise warrants, and "cv"
+        cross-validates. The default is 0.5, or the rule that `start` followed.
     time_limit : float, default 600
         The seconds that one solve of one independent block may take, here and in later refits.
         Past it there is an error, never another result. ``float("inf")`` lifts it.
