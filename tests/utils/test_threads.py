@@ -1,3 +1,4 @@
+import math
 import sys
 import threading
 import time
@@ -6,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pymc as pm
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.tensor.elemwise import Elemwise
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import pymc_mee as mee
@@ -90,4 +93,20 @@ def test_a_users_function_is_called_from_one_thread(monkeypatch):
     monkeypatch.setattr(integrand, "_CHUNK_VALUES", 4000)
     with threadpool_limits(2, user_api="blas"):
         fit_a_wave(wave)
+    assert threads == {threading.get_ident()}
+
+
+def test_a_users_scalar_op_is_called_from_one_thread(monkeypatch):
+    threads = set()
+
+    class Decay(ps.UnaryScalarOp):
+        resolve_dtypes = ps.Exp.resolve_dtypes
+
+        def impl(self, x):
+            threads.add(threading.get_ident())
+            return math.exp(-x)
+
+    monkeypatch.setattr(integrand, "_CHUNK_VALUES", 4000)
+    with threadpool_limits(2, user_api="blas"):
+        fit_a_wave(lambda p, x: Elemwise(Decay())(p[0] * x) * pt.cos(p[1] * x))
     assert threads == {threading.get_ident()}

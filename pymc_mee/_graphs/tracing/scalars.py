@@ -13,6 +13,7 @@ from scipy import special
 
 from pymc_mee._graphs.op_classes import op_classes
 from pymc_mee._graphs.tracing.symbolic import Symbolic, Value, apply, broadcast, find_tape
+from pymc_mee._utils.monitor import count_call
 from pymc_mee._utils.typing import Array
 
 
@@ -78,6 +79,7 @@ def _multiply_without_zeros(x: Array, y: Array) -> Array:
 
 
 def _one_by_one(op: Any, dtype: Any, *arguments: Array) -> Array:
+    count_call()  # as a black box, which is kept off threads
     return np.vectorize(op.impl, otypes=[dtype])(*arguments)
 
 
