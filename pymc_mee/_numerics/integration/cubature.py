@@ -88,9 +88,8 @@ class Cubature(Integrator):
         return {"lower": self._lower, "width": self._width, "bounds": self.integrand.bounds}
 
     def moved_to(self, resources: Resources) -> "Cubature":
-        twin = super().moved_to(resources)
-        twin._stores = None
-        return twin
+        self._stores = None  # so that neither overwrites the nodes that they now share
+        return super().moved_to(resources)
 
     def released(self) -> "Cubature":
         twin = super().released()

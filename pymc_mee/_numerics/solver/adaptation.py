@@ -15,6 +15,7 @@ from scipy import sparse
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint, Move
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, retreat, warm_start
 from pymc_mee._numerics.dual.terms import LinearTerm, Term
+from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Focus, Integrator
 from pymc_mee._numerics.integration.nodes import Nodes
@@ -163,22 +164,26 @@ class Adaptation:
                 return assessment
             if not converged:
                 self._follow(assessment)
-            is_far = status is Status.MOVED or max(assessment.errors, default=0) > _ROUGH
+            is_far = status is Status.MOVED or self._has_rough_cells(assessment)
             rehearsed = self._rehearse(before, assessment, safe) if is_far else None
             if rehearsed is None:
                 self.point, safe = self._resume(before, safe, converged)
         raise OverBudgetError(f"λ and the nodes did not settle in {_MOST_ROUNDS} rounds")
 
+    def _has_rough_cells(self, assessment: Assessment) -> bool:
+        """Say whether cubature errs widely. Particles may do so until λ has converged on them."""
+        pairs = zip(self.integrators, assessment.errors, strict=True)
+        return any(error > _ROUGH for each, error in pairs if isinstance(each, Cubature))
+
     def _rehearse(self, before: DualPoint, assessment: Assessment, safe: Move) -> Descent | None:
         """Take the next round's steps on a sample of the nodes, if they are many."""
-        jobs = list(zip(self.integrators, assessment.focuses, strict=True))
-        if self._stacked or not any(is_worth_thinning(*job) for job in jobs):
+        if self._stacked or not any(map(is_worth_thinning, self.integrators, assessment.focuses)):
             return None
         dual = self.dual()
         return descend_on_samples(
             dual.at(self._lifted(dual, before.position)),
             before,
-            [Thinning(*job) for job in jobs],
+            once_each(Thinning, self.integrators, assessment.focuses),
             lambda last, samples: self._resume(last, safe, False, samples)[0],
             lambda start: minimize(start, _STEPS_A_ROUND, self.monitor.tick),
         )

@@ -11,10 +11,11 @@ import numpy as np
 
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.newton import Descent, Status
+from pymc_mee._numerics.dual.terms import TermMoments
 from pymc_mee._numerics.integration.integrator import Focus, Integrator
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.stack import factor_moments
-from pymc_mee._utils.typing import Array
+from pymc_mee._utils.indexing import once_each
 
 _NODES_A_DIRECTION = 50  # that the data pin; λ then errs by a decrement of about its inverse
 _FEWEST = 2048  # below which a step's time is that of its calls
@@ -42,8 +43,10 @@ class Thinning:
         self._chance = np.full(count, _EVEN_SHARE * size / count)
         self._rate = size / focus.typical * focus.on(integrator.basis).influence(self._nodes) ** 2
 
-    def sample(self, log_mass: Array) -> Nodes:
-        """Return a sample that suits these masses of the nodes, and all earlier ones."""
+    def sample(self, now: TermMoments, then: TermMoments) -> Nodes:
+        """Return a sample that suits the tilt `now` on all nodes, and each earlier one."""
+        # One spike may dwarf the normaliser, so masses are measured against that on other nodes.
+        log_mass = now.detail.log_probability + now.log_mgf - then.log_mgf
         self._chance = np.fmax(self._chance, self._rate * np.exp(np.clip(log_mass, -600, 0)))
         taken = np.flatnonzero(self._draws < self._chance)
         return self._nodes[taken].weighted(-np.log(np.minimum(self._chance[taken], 1)))
@@ -62,13 +65,8 @@ def descend_on_samples(
     """
     steps, may_move = 0, True
     for _ in range(_MOST_SAMPLES):
-        # Masses are measured against the last normaliser, as one spike may dwarf the new one.
-        moments = zip(thinnings, factor_moments(point)[1], factor_moments(before)[1], strict=True)
-        samples = [
-            each.sample(now.detail.log_probability + now.log_mgf - then.log_mgf)
-            for each, now, then in moments
-        ]
-        before = carry(before, samples)
+        moments = factor_moments(point)[1], factor_moments(before)[1]
+        before = carry(before, once_each(Thinning.sample, thinnings, *moments))
         if may_move:
             descent = descend(before)
             if descent.status not in (Status.CONVERGED, Status.MOVED):

@@ -78,3 +78,14 @@ def test_the_last_state_survives_a_stop_amid_refinement(monkeypatch):
     state = caught.value.state
     assert np.all(np.abs(state.mean - final.mean) <= state.mean_error + final.mean_error)
     np.testing.assert_allclose(state.sd, final.sd, rtol=0.01)
+
+
+def test_rough_particles_are_sharpened_and_not_only_followed(monkeypatch):
+    rng = np.random.default_rng(0)
+    inputs = 2 * rng.normal(size=(10, 60)) / 60**0.5
+    observed = np.tanh(inputs @ rng.uniform(-2, 2, 60)) + rng.normal(0, 0.05, 10)
+    with pm.Model() as model:
+        pm.Normal("y", pt.tanh(inputs @ pm.Uniform("w", -2, 2, shape=60)), 0.05, observed=observed)
+    monkeypatch.setattr(adaptation, "_MOST_ROUNDS", 30)
+    solution = solution_of(model, tol=0.04)
+    assert solution.mean_error.max() < 0.04 * 4
