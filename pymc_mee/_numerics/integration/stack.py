@@ -24,6 +24,8 @@ from pymc_mee._utils.weights import normalized_rows
 
 _SMALL = 2**13  # values of φ on a factor's nodes; more keep NumPy busy alone
 _CACHED_NUMBERS = 2**17  # such values in one batch
+# Factors, of which one may outrun its nodes. Else the rounds would grow with their number.
+_ONE_STRAY_IN = 256
 
 
 class _Runs(Nodes):
@@ -168,7 +170,8 @@ class Stack(Term):
 
     def drift(self, moments: TermMoments, anchor: TermMoments) -> float:
         triples = zip(self._terms, moments.detail.moments, anchor.detail.moments, strict=True)
-        return max(term.drift(now, then) for term, now, then in triples)
+        drifts = sorted(term.drift(now, then) for term, now, then in triples)
+        return drifts[-1 - len(drifts) // _ONE_STRAY_IN]
 
 
 def coordinate_runs(terms: Sequence[Term]) -> list[slice]:
