@@ -14,15 +14,17 @@ from scipy import linalg
 from pymc_mee._numerics.dual.dual import Dual, DualPoint
 from pymc_mee._numerics.dual.factorizations import covariance_root
 from pymc_mee._numerics.dual.line_search import line_search
+from pymc_mee._numerics.dual.newton import retreat
 from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrator import Integrator
 from pymc_mee._numerics.integration.stack import Stack
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import normalized, tempered
 
-_MOST_STEPS = 40
+_MOST_STEPS = 100  # most take a dozen, and a φ of hundreds of times the data takes 60
 _SETTLED = 1e-2  # a decrement and a KL divergence from which Newton's method needs 2 or 3 steps
 _KEPT = 0.1  # of the last masses, in the curvature: a node that has lost its mass may regain it
+_ASTRAY = 1e4  # a decrement, over the dual's least value, at which the steps have lost their way
 _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may hold them all
 _COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `best_masses`, and steps at each
 _ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
@@ -44,33 +46,50 @@ def can_settle(integrator: Integrator) -> bool:
 def settle(
     point: DualPoint, packed: Sequence[int], tick: Callable[[], None]
 ) -> tuple[DualPoint | None, int]:
-    """Return a point next to the minimum, or None, and the steps taken.
+    """Return a point next to the minimum, or else the lowest one reached, and the steps taken.
 
+    Steps go astray on too few nodes, and can resume on more. None means that they gained nothing.
     `packed` says which terms of the point's stack have their masses set apart.
     """
+    if point.value > 0:  # worse than λ = 0, as when it was found on far too few nodes
+        point = retreat(point.dual.at(point.dual.origin()), point)
     each = point.terms[-1].detail.moments
     masses = [tempered(each[at].detail.log_probability, _FEWEST_NODES) for at in packed]
+    decrement, first, lowest = np.inf, point, point
     for steps in range(1, _MOST_STEPS + 1):
         tick()
-        change, best = _step(_holding(point, packed, masses), packed)
+        pairs = zip(packed, masses, strict=True)
+        wary = [_with_barrier(own, _levels(point, at), min(decrement, 1)) for at, own in pairs]
+        change, best = _step(_holding(point, packed, wary), packed)
         start = _holding(point, packed, best)
         if not 0 < (decrement := -float(start.gradient @ change)) < np.inf:
             break
         trial = line_search(start, start.dual.lift(change), decrement, None)
-        point = trial.point
+        point = _holding(trial.point, packed, [None] * len(packed))
         if decrement < _SETTLED and _divergence(point, packed, best) < _SETTLED:
-            return _holding(point, packed, [None] * len(packed)), steps
-        if not trial.length:
+            return point, steps
+        lowest = min(lowest, point, key=lambda each: each.value)
+        if not trial.length or decrement > _ASTRAY * (1 + abs(lowest.value)):
             break
-        kept = min(_KEPT, decrement)
+        # The masses go no further than λ did, or they may swing between two sets of nodes.
+        kept = 1 - (1 - min(_KEPT, decrement)) * min(trial.length, 1)
         masses = [kept * old + (1 - kept) * new for old, new in zip(masses, best, strict=True)]
-    return None, steps
+    return None if lowest is first else lowest, steps
 
 
 def _levels(point: DualPoint, at: int) -> Array:
     """Return the log of the mass that λ alone gives each node of a term, but for a constant."""
     stacked = point.terms[-1].detail
     return stacked.terms[at].nodes.log_weight + stacked.moments[at].detail.conditional.exponent
+
+
+def _with_barrier(masses: Array, levels: Array, strength: float) -> Array:
+    """Add the masses of a logarithmic barrier, so that a step foresees nodes that it would raise.
+
+    Without them, it leaps past the bend in the exponent of a node where φ is large.
+    """
+    masses = masses + strength / len(masses) / (levels.max() - levels + 1)
+    return masses / masses.sum()
 
 
 def _divergence(point: DualPoint, packed: Sequence[int], masses: Sequence[Array]) -> float:

@@ -90,6 +90,15 @@ def test_two_shared_rates_are_settled_together(monkeypatch):
     assert found.iterations < plain.iterations
 
 
+def test_masses_settle_though_the_prior_allows_steep_growth():
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 6)
+    y = rng.uniform(1, 3, (60, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.05, (60, 6))
+    with pm.Model() as model:
+        growth = pt.exp(pm.Uniform("rate", -3, 2) * x)
+        pm.Normal("y", pm.Uniform("start", 0, 5, shape=(60, 1)) * growth, 0.05, observed=y)
+    assert solution_of(model).iterations < 110  # Newton's method alone takes hundreds
+
+
 def test_amplitudes_centred_on_zero_match_a_dense_grid():
     rng, x = np.random.default_rng(0), np.linspace(0, 3, 5)
     y = rng.uniform(1, 3, (30, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.05, (30, 5))
