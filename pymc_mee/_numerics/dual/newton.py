@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymc_mee._numerics.dual.curvature import STEP
 from pymc_mee._numerics.dual.dual import Dual, DualPoint, Move
 from pymc_mee._numerics.dual.line_search import FAR_ENOUGH, line_search
 from pymc_mee._numerics.dual.step import Step, newton_step, reconciling_step
@@ -26,6 +25,7 @@ from pymc_mee._utils.indexing import once_each
 _BALANCED = 1e-10  # in each row's natural unit
 _FEW_ROWS, _MOST_SLACKENING = 1000, 100  # more rows average out a looser balance, up to a point
 _BALANCED_IF_ITERATIVE = 1e-5  # each further digit costs as much as the first did
+_ROUGHEST = 0.25  # the residual of an early iterative step, whose quadratic model is no truer
 _AIM = 0.5  # the share of the allowed imbalance that a last iterative step tries to leave
 _BALANCED_IF_STALLED = 1e-7
 _BALANCED_AT_FLOOR = 1e-3  # where a wide spread of φ magnifies the rounding in the exponent
@@ -123,7 +123,7 @@ def _forcing(point: DualPoint, balanced: float) -> float:
     It falls with the imbalance, as each restart loses ground, but asks for no needless digit.
     """
     imbalance = max(point.imbalance.max(), balanced)
-    return float(max(min(STEP, imbalance), _AIM * balanced / imbalance))
+    return float(max(min(_ROUGHEST, imbalance), _AIM * balanced / imbalance))
 
 
 def _descend(
