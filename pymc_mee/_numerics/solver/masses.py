@@ -48,7 +48,7 @@ def settle(
 ) -> tuple[DualPoint | None, int]:
     """Return a point next to the minimum, or else the lowest one reached, and the steps taken.
 
-    Steps go astray on too few nodes, and can resume on more. None means that they gained nothing.
+    Steps go astray on too few nodes, and can resume on more. None leaves it to Newton's method.
     `packed` says which terms of the point's stack have their masses set apart.
     """
     if point.value > 0:  # worse than λ = 0, as when it was found on far too few nodes
@@ -68,6 +68,8 @@ def settle(
         point = _holding(trial.point, packed, [None] * len(packed))
         if decrement < _SETTLED and _divergence(point, packed, best) < _SETTLED:
             return point, steps
+        if point.dual.margin(point.position, point) < -1:  # these nodes cannot reach the data
+            return None, steps
         lowest = min(lowest, point, key=lambda each: each.value)
         if not trial.length or decrement > _ASTRAY * (1 + abs(lowest.value)):
             break
