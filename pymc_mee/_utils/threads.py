@@ -13,6 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 THREADED_ORDER = 500  # of a linear system, from which BLAS's own threads help
 _LEAD = 4  # more threads than this would mostly wait for Python's lock
+_KEPT_BYTES = 2**24
 _lock = threading.Lock()
 _limit = ExitStack()
 _holders: list[int] = []  # the threads that BLAS had, once for each open `serial_blas`
@@ -63,6 +64,9 @@ def ahead_on_threads[Item, Result](
     if threads == 1:
         yield from map(function, items)
         return
+    # glibc keeps freed memory up to twice the largest block that it has freed. Else each item's
+    # arrays would be new pages, whose faults the threads take in turn.
+    np.empty(_KEPT_BYTES, np.uint8)
     function = np.errstate(**np.geterr())(function)
     with ThreadPoolExecutor(threads) as pool:
         pending = deque(pool.submit(function, item) for item in items[:lead])

@@ -1,21 +1,22 @@
 """Adaptive cubature: cells of the unit cube, halved where two rules disagree.
 
 On each cell, the difference of a Lobatto and a Gauss rule estimates the error of ∫ f p₀ exp(−λ·φ),
-for f = 1, θ, θ² and φ. The cells that hold most of it are halved, along the axes whose last
-Legendre coefficients are largest. Probes check the log density between the nodes.
+for f = 1, θ, θ² and φ. The cells that hold most of it are halved, along the axes that it
+comes from. Probes check the log density between the nodes.
 """
 
 from functools import cached_property
 
 import numpy as np
 
-from pymc_mee._numerics.dual.factorizations import row_chunks
+from pymc_mee._numerics.integration.blame import blame_by_axis
 from pymc_mee._numerics.integration.cells import Cells, halved, is_partition, worst_cells
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator, Resources
 from pymc_mee._numerics.integration.nodes import Nodes, NodeStore
 from pymc_mee._numerics.integration.rejection import Rejection, Sampler
 from pymc_mee._numerics.integration.rules import Rule, rule_for
+from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.monitor import OverBudgetError
 from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
@@ -32,7 +33,8 @@ _COVERAGE = 2.5  # root sums of squares of the cells' errors, added to their sig
 _ERROR_IN_SDS = 4  # the error, in sds, that goes with an error of 1 in widths of the prior
 _UNDERCUT = 0.9  # the share of a goal to aim at, so that a small move of λ does not undo it
 _MISSED_SHARE = 0.25  # of the goal, that unseen mass in one cell may cost
-_ROUGH_AXIS = 0.3  # an axis with this share of a cell's greatest roughness is halved too
+_ROUGH_AXIS = 0.6  # an axis with this share of the most blame in its cell is halved too
+_BLAMED_NUMBERS = 2**20  # on the nodes of cells that are examined together
 # In log density, for a probe against its cell
 _ABOVE_NODES = 0.7  # twice the highest node is a surprise, whatever the interpolant says
 _ROUGHNESSES = 10  # the interpolant is good to this many of its last coefficients
@@ -213,23 +215,16 @@ class Cubature(Integrator):
 
     def _axes_to_halve(self, cells: Cells, chosen: Array, focus: Focus) -> Array:
         """Flag the axes along which the density, or φ times it, is least resolved."""
-        mixing = np.random.default_rng(0).standard_normal((2, len(focus.whitener))) @ focus.whitener
-        pieces, size = [], len(self._rule.fit.points)
-        for some in row_chunks(len(chosen), size * self.nodes.features[0].size):
+        rule, axes = self._rule, np.tile(self.integrand.continuous, (len(chosen), 1))
+        if len(rule.axes) == 1:
+            return axes
+        size, scale = len(rule.fit.points), self.integrand.cube_map.scale
+        width = size * (self.nodes.features[0].size + self.nodes.law.size)
+        for some in chunks(len(chosen), width, _BLAMED_NUMBERS):
             nodes = self.nodes[(chosen[some, None] * size + np.arange(size)).ravel()]
-            curve = nodes.curve_at(nodes.given(focus.eta).affine.mean)
-            pieces.append((nodes.values, curve @ mixing.T[: nodes.rank]))
-        values, sketch = map(np.concatenate, zip(*pieces, strict=True))
-        sketch -= mixing @ focus.mean
-        values = np.arcsinh((values - self._centre) / self.integrand.cube_map.scale)
-        integrands = np.column_stack([np.ones(len(values)), sketch, values.sum(axis=1)])
-        log_density = cells.log_density[chosen]
-        density = np.exp(log_density - log_density.max(axis=1, keepdims=True))
-        roughness = self._rule.marginal_roughness(
-            integrands.reshape(*density.shape, -1) * density[..., None]
-        )
-        axes = np.zeros((len(chosen), cells.lower.shape[1]), bool)
-        axes[:, self._rule.axes] = ~(roughness < _ROUGH_AXIS * roughness.max(axis=1, keepdims=True))
+            places = np.arcsinh((nodes.values - self._centre) / scale).sum(axis=1)
+            blame = blame_by_axis(rule, cells.take(chosen[some]), nodes, places, focus)
+            axes[some, rule.axes] = ~(blame < _ROUGH_AXIS * blame.max(axis=1, keepdims=True))
         return axes
 
     def _surprise(self, cells: Cells, points: Nodes, homes: Array, focus: Focus) -> Array:

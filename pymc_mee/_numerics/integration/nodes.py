@@ -22,7 +22,7 @@ from pymc_mee._utils.typing import Array
 
 _FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
 # The room of a store, over its nodes. Only a large array's room is free until it is written to.
-_SMALL_ROOM, _LARGE_ROOM, _LARGE_VALUES = 2, 16, 2**19
+_SMALL_ROOM, _LARGE_ROOM, _LARGE_VALUES = 2, 64, 2**19
 
 
 class Conditional(NamedTuple):

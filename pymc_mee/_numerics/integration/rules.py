@@ -34,10 +34,12 @@ class Rule:
         lobatto = np.concatenate([[-1], special.roots_jacobi(order - 2, 1, 1)[0], [1]])
         self.abscissae = (lobatto + 1) / 2
         self.fit = self._grid(lobatto, 1 / top(lobatto) ** 2, len(continuous))
-        self.check = self._grid(*legendre.leggauss(order - 1), len(continuous))
+        gauss, weights = legendre.leggauss(order - 1)
+        self.check = self._grid(gauss, weights, len(continuous))
         self.grids = self.fit, self.check
         self._coefficients = np.linalg.inv(legendre.legvander(lobatto, order - 1))
         self._upsampling = self._lagrange(np.linspace(0, 1, 3 * order))
+        self._to_gauss, self._gauss_weights = self._lagrange((gauss + 1) / 2), weights / 2
 
     def _grid(self, abscissae: Array, weights: Array, dimension: int) -> Grid:
         count = len(self.axes)
@@ -79,6 +81,14 @@ class Rule:
         weights = np.exp(self.fit.log_weights)
         on_line = np.bincount(index[0], weights)
         return (self._coefficients[-2:] / on_line)[:, index].swapaxes(0, 1) * weights
+
+    def with_gauss_axis(self, values: Array, axis: int) -> tuple[Array, Array]:
+        """Interpolate ``(cells, nodes, k)`` to the Gauss nodes of one axis; return the weights too."""
+        order, (count, _, width) = len(self.abscissae), values.shape
+        moved = self._to_gauss @ values.reshape(count * order**axis, order, -1)
+        others = np.exp(self.fit.log_weights).reshape(order**axis, order, -1).sum(axis=1)
+        weights = others[:, None] * self._gauss_weights[:, None]
+        return moved.reshape(count, -1, width), weights.ravel()
 
     def peak(self, values: Array) -> Array:
         """Return each cell's largest interpolated value on the lines through its nodes."""
