@@ -165,6 +165,20 @@ class TermEvaluator:
             self._blame_ops(points[undefined])
         return result
 
+    def shapes(self, points: Array) -> Array:
+        """Return A(u) alone of a proportional term."""
+        return self.packed(points)[:, 1:] if self.program.has_black_box else self._shapes(points)
+
+    @np.errstate(all="ignore")
+    def _shapes(self, points: Array) -> Array:
+        """Run the program at an amplitude of 1, and keep its order, which a basis reads as well."""
+        pieces = []
+        for chunk in self.program.chunks(len(points)):
+            columns = np.ascontiguousarray(points[chunk].T, float)
+            shape = self.program.size, columns.shape[1]
+            pieces.append(np.broadcast_to(self.program(columns, self._seeds), shape))
+        return (pieces[0] if len(pieces) == 1 else np.hstack(pieces)).T[:, None]
+
     def _blame_ops(self, points: Array) -> None:
         """Show an Op's own error, unless it is far in a tail or at an isolated point."""
         spread = probes(self.term.cube_map)
@@ -176,18 +190,16 @@ class TermEvaluator:
                     self._compute(point[None])
 
     def _compute(self, points: Array, alter: Callable[[Any, Array], Array] | None = None) -> Array:
+        if self.proportional and len(points) and not alter:
+            shapes = self._shapes(points)
+            return np.hstack([self.center * shapes, shapes])
         count = len(self._seeds)
         result = np.empty((len(points), 1 + count, self.program.size))
-        # In the program's order, where a basis reads one shape in either or none reads it at all
-        if self.proportional or self._members > 1:
+        if self._members > 1:  # in the program's order, as no basis reads it
             result = result.reshape(1 + count, self.program.size, len(points)).transpose(2, 0, 1)
         with np.errstate(all="ignore"):
             for chunk in self.program.chunks(len(points), count, self._members > 1):
                 columns = np.ascontiguousarray(points[chunk].T, float)
-                if self.proportional and not alter:  # A is the value at an amplitude of 1
-                    result[chunk, 1] = self.program(columns, self._seeds).T
-                    np.multiply(result[chunk, 1], self.center, out=result[chunk, 0])
-                    continue
                 if count or alter:
                     values, slopes = self.program.differentiate(
                         columns, self.center, self._seeds, alter

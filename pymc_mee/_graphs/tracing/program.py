@@ -34,7 +34,7 @@ _ENTIRE = (*_SUMS, *_WAVES, np.multiply, np.square, np.exp, np.tanh, special.exp
 _COSTLY = (*_WAVES, np.exp, np.expm1, np.log, np.tanh, special.expit, special.erf)
 # A costly step repays a search for points that repeat if it is wide and cubature lays a grid.
 _WIDE, _GRID_DIMENSIONS = 32, (2, 3, 4)
-_GRID_POINTS = 1500  # two cells in three dimensions; a chunk must span a cell for points to repeat
+_GRID_POINTS = 3000  # four cells in three dimensions; a chunk must span a cell for points to repeat
 _FEWEST_ON_GRID = 500  # points; fewer do not repay the search
 _FIRST = np.zeros(1, int)
 

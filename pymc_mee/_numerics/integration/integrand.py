@@ -22,7 +22,7 @@ from pymc_mee._utils.threads import ahead_on_threads
 from pymc_mee._utils.typing import Array, Label
 from pymc_mee._utils.weights import largest
 
-_CHUNK_VALUES = 2**19
+_CHUNK_VALUES = 2**20
 # The points that outweigh a task's few milliseconds: of a curve that is called once for each, and
 # at most of any other. Tasks are dealt by these counts, since the clock would change the rounding.
 _CALLS_A_TASK, _POINTS_A_TASK = 32, 2048
@@ -101,6 +101,14 @@ class Integrand:
         """Return the same with each face's distance from the centre multiplied by `growth`."""
         twin = self.within(self.bounds + [-0.5, 0.5] * (growth - 1) * np.diff(self.bounds))
         twin.widenings += 1
+        return twin
+
+    def lean(self) -> "Integrand":
+        """Return the same, which may leave c out of its curves if the factor is proportional."""
+        if not (self.factor.proportional and hasattr(self._evaluate, "shapes")):
+            return self
+        twin = copy.copy(self)
+        twin._evaluate, twin._calls_by_point = self._evaluate.shapes, self._calls_by_point
         return twin
 
     def to_unit(self, cube: Array) -> Array:

@@ -173,7 +173,7 @@ class Integrator(ABC):
 
     def evaluated(self, cube: Array) -> Iterator[Nodes]:
         """Yield the same in pieces."""
-        for read in self.integrand.patches(cube, self.resources.executor, self._read):
+        for read in self.integrand.lean().patches(cube, self.resources.executor, self._read):
             self.resources.tick()
             # A thread may have read ahead in a basis that an earlier patch has since extended.
             _, _, nodes, basis = read if read.start is self.basis else self._read(read.patch)

@@ -83,7 +83,7 @@ class Rule:
         return (self._coefficients[-2:] / on_line)[:, index].swapaxes(0, 1) * weights
 
     def with_gauss_axis(self, values: Array, axis: int) -> tuple[Array, Array]:
-        """Interpolate ``(cells, nodes, k)`` to the Gauss nodes of one axis; return the weights too."""
+        """Interpolate ``(cells, nodes, k)`` to the Gauss nodes of one axis, with the weights."""
         order, (count, _, width) = len(self.abscissae), values.shape
         moved = self._to_gauss @ values.reshape(count * order**axis, order, -1)
         others = np.exp(self.fit.log_weights).reshape(order**axis, order, -1).sum(axis=1)
