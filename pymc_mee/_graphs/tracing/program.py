@@ -36,6 +36,7 @@ _COSTLY = (*_WAVES, np.exp, np.expm1, np.log, np.tanh, special.expit, special.er
 _WIDE, _GRID_DIMENSIONS = 32, (2, 3, 4)
 _GRID_POINTS = 3000  # four cells in three dimensions; a chunk must span a cell for points to repeat
 _FEWEST_ON_GRID = 500  # points; fewer do not repay the search
+_FEW_IDS = 8  # whose value is kept for the next use, since it takes little memory
 _FIRST = np.zeros(1, int)
 
 
@@ -221,7 +222,7 @@ class _ProgramBuilder:
         # Which rows of each value depend on a moving parameter; None if none does.
         self.moves: list[Any] = [None, np.ones(len(moving), bool)]
         self.blocks: dict[int, tuple[int, Array]] = {}  # the value and the rows that it holds
-        self.singles: dict[int, int] = {}  # the value that holds one id alone
+        self.fetched: dict[tuple[Any, ...], int] = {}  # the value that holds just these few ids
         parameters = np.concatenate([held, moving])
         self.order = np.argsort(parameters)
         self.parameters = parameters[self.order]
@@ -273,14 +274,16 @@ class _ProgramBuilder:
 
     def fetch(self, ids: Array, *, may_broadcast: bool = False) -> int:
         """Return a value that holds `ids`, or just one row if allowed and all are the same."""
-        if len(ids) != 1:
+        if len(ids) > _FEW_IDS:
             return self._gathered(ids, may_broadcast)
-        # By far the commonest case in an unrolled scan, which reads its parameters at every step.
-        if (value := self.singles.get(single := ids.item())) is None:
-            block = self.tape.block_of(single)
+        # By far the commonest case in an unrolled scan, which reads a state several times a step.
+        if (
+            value := self.fetched.get(key := (*ids.tolist(), may_broadcast and len(ids) > 1))
+        ) is None:
+            block = len(ids) == 1 and self.tape.block_of(ids.item())
             whole = block and self.sizes[self.blocks[block][0]] == 1
-            value = self.blocks[block][0] if whole else self._gathered(ids, False)
-            self.singles[single] = value
+            value = self.blocks[block][0] if whole else self._gathered(ids, key[-1])
+            self.fetched[key] = value
         return value
 
     def _gathered(self, ids: Array, may_broadcast: bool) -> int:
