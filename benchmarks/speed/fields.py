@@ -1,4 +1,4 @@
-"""Ten more models, each from another field, with the wide priors of a first attempt."""
+"""Ten more models, each from another field, with wide bounds."""
 
 import numpy as np
 import pymc as pm
