@@ -277,14 +277,14 @@ class _ProgramBuilder:
         if len(ids) > _FEW_IDS:
             return self._gathered(ids, may_broadcast)
         # By far the commonest case in an unrolled scan, which reads a state several times a step.
-        if (
-            value := self.fetched.get(key := (*ids.tolist(), may_broadcast and len(ids) > 1))
-        ) is None:
+        may_broadcast = may_broadcast and len(ids) > 1
+        key = (*ids.tolist(), may_broadcast)
+        if key not in self.fetched:
             block = len(ids) == 1 and self.tape.block_of(ids.item())
             whole = block and self.sizes[self.blocks[block][0]] == 1
-            value = self.blocks[block][0] if whole else self._gathered(ids, key[-1])
+            value = self.blocks[block][0] if whole else self._gathered(ids, may_broadcast)
             self.fetched[key] = value
-        return value
+        return self.fetched[key]
 
     def _gathered(self, ids: Array, may_broadcast: bool) -> int:
         found = self.positions(ids)
