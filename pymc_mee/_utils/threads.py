@@ -29,7 +29,9 @@ def _allowed_threads() -> int:
     with _lock:
         if _holders:
             return _holders[0]
-        return min((library.num_threads for library in _blas().lib_controllers), default=1)
+        # A BLAS built without threads, as some solvers bundle, says nothing of that wish.
+        libraries = [x for x in _blas().info() if x.get("threading_layer") != "disabled"]
+        return min((library["num_threads"] for library in libraries), default=1)
 
 
 @contextmanager

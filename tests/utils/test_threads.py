@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pymc as pm
@@ -15,6 +16,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import pymc_mee as mee
 from pymc_mee._numerics.integration import integrand
 from pymc_mee._utils import matrices
+from pymc_mee._utils import threads as thread_tools
 
 
 def blas_threads():
@@ -110,3 +112,12 @@ def test_a_users_scalar_op_is_called_from_one_thread(monkeypatch):
     with threadpool_limits(2, user_api="blas"):
         fit_a_wave(lambda p, x: Elemwise(Decay())(p[0] * x) * pt.cos(p[1] * x))
     assert threads == {threading.get_ident()}
+
+
+def test_a_blas_built_without_threads_sets_no_limit(monkeypatch):
+    libraries = [
+        {"num_threads": 4, "threading_layer": "pthreads"},
+        {"num_threads": 1, "threading_layer": "disabled"},
+    ]
+    monkeypatch.setattr(thread_tools, "_blas", lambda: SimpleNamespace(info=lambda: libraries))
+    assert thread_tools._allowed_threads() == 4
