@@ -12,7 +12,7 @@ from scipy.special import softmax
 from pymc_mee._numerics.solver.weight import Weight, read_weight
 from pymc_mee._reweighting.average import Solved, weighted_means
 from pymc_mee._reweighting.bounded import BoundedTerm, WeightBounds, clipped
-from pymc_mee._reweighting.calibration import Calibrator, on_remnants
+from pymc_mee._reweighting.calibration import Calibration, Calibrator, on_remnants
 from pymc_mee._reweighting.chunk import Chunk, even_moments
 from pymc_mee._reweighting.draws import Draws, with_draws
 from pymc_mee._reweighting.predictions import Predictions, require_finite
@@ -21,6 +21,7 @@ from pymc_mee._reweighting.targets import Targets, read_targets
 from pymc_mee._reweighting.term import DrawTerm
 from pymc_mee._utils.arguments import RandomSeed, check_count, check_share, random_generator
 from pymc_mee._utils.errors import ModelError
+from pymc_mee._utils.threads import blas_for, serial_blas
 from pymc_mee._utils.typing import Array
 from pymc_mee._utils.weights import effective_size, resampled
 
@@ -72,9 +73,22 @@ class Reweighting:
         require_finite(term.table, term.baseline, lambda at: columns.label(used[at]))
         observed, noise = targets.values[used], targets.noise.take(used)
         calibrate = Calibrator(observed, noise, used, columns.count, columns.label, tol, bounds)
-        found, self._weight = calibrate(term, weight)
-        point, moments = found.point, found.point.terms[0]
+        with blas_for(len(used)):
+            found, self._weight = calibrate(term, weight)
+        self._describe(found, table, merged, cell, term.untilted.mean)
 
+    @serial_blas()
+    def _describe(
+        self,
+        found: Calibration,
+        table: DrawTable,
+        merged: DrawTable,
+        cell: Array | None,
+        before: Array,
+    ) -> None:
+        """Set the results, from weights on the `merged` rows and the used columns' old means."""
+        point, moments = found.point, found.point.terms[0]
+        used, columns = self._targets.used, self._targets.columns
         # The methods do not read the arrays that users may edit.
         self._prior, self._weights, self._remnants = table.prior, found.weights, found.remnants
         own, squares = found.term.table, found.weights**2
@@ -93,7 +107,7 @@ class Reweighting:
         self.entropy_weight = self._weight.gamma
         self.excluded = int(np.isinf(own.log_prior).sum() - np.isinf(table.log_prior).sum())
         factors = np.array([merged.prior, found.weights, squares]).T
-        means = np.array([term.untilted.mean, moments.mean])
+        means = np.array([before, moments.mean])
         if found.term.table is not merged:
             means = merged.weighted_sums(factors[:, :2])
         self._means = table.origin + means

@@ -11,6 +11,7 @@ from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.step import Step
 from pymc_mee._reweighting.term import DrawTerm
+from pymc_mee._utils.threads import serial_blas
 from pymc_mee._utils.typing import Array
 
 _SKETCH_ROWS = 2000
@@ -78,6 +79,7 @@ class SecantSteps:
         affordable = 12 + min(self._term.table.shape) / 25
         return now * (now / before) ** (affordable / _WINDOW) > self._tolerance
 
+    @serial_blas()  # whose threads would else spin on through the next pass
     def _inverse_times(self, base: Curvature, vector: Array) -> Array:
         shares = []
         for move, turn in reversed(self._pairs):
@@ -88,6 +90,7 @@ class SecantSteps:
             vector = vector + (share - turn @ vector / (move @ turn)) * move
         return vector
 
+    @serial_blas()
     def _sketched(self, point: DualPoint) -> Curvature:
         """Approximate the Hessian by a diagonal and a few common factors, from some draws."""
         n_columns, unit = self._term.table.shape[1], point.dual.unit

@@ -14,10 +14,10 @@ import numpy as np
 from pymc_mee._reweighting.chunk import Chunk, Coded, Levels, as_dense
 from pymc_mee._utils.indexing import compact
 from pymc_mee._utils.matrices import dot, runs
-from pymc_mee._utils.threads import on_threads
+from pymc_mee._utils.threads import THREADED_ORDER, on_threads
 from pymc_mee._utils.typing import Array
 
-_CHUNK_ENTRIES = 2**18  # stays in cache between two products, and outweighs the calls around them
+_CHUNK_ENTRIES = 2**19  # stays in cache between two products, and outweighs the calls around them
 _COLUMN_RUN = 512  # the fewest rows in a chunk of a table that is stored by column
 _CODED_RUN = 2**16  # and of one with categories, each of whose chunks costs a few sparse products
 _BLOCK_ENTRIES = 2**20  # the least that is worth a thread
@@ -55,7 +55,7 @@ class DrawTable:
         """Apply ``function(rows, beside)`` to each chunk, and combine the results in order.
 
         `beside` has an entry for each row, by default its `log_prior`. A function that asks for
-        tall chunks is a matrix product, which BLAS threads by itself.
+        tall chunks is a matrix product, which BLAS threads by itself if the table is wide.
         """
         origin = self.origin[: self.numbers.shape[1]]
         fold_block = partial(_fold_block, function, combine, least_rows, origin)
@@ -77,7 +77,7 @@ class DrawTable:
                 parts = [merge(*parts[at : at + _FAN_IN]) for at in range(0, len(parts), _FAN_IN)]
             return parts[0].compute()
         count = min(self.numbers.size // _BLOCK_ENTRIES, _MOST_BLOCKS, self.shape[0])
-        if count < 2 or least_rows > 1:
+        if count < 2 or (least_rows > 1 and self.shape[1] > THREADED_ORDER):
             return fold_block(self.levels, entries, self.numbers)
         blocks = list(runs(self.shape[0], -(-self.shape[0] // count)))
         return reduce(

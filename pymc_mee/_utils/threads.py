@@ -4,8 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that it is found too)
@@ -51,28 +51,53 @@ def serial_blas() -> Iterator[None]:
                 _limit.close()
 
 
-def on_threads[Item, Result](
-    function: Callable[[Item], Result], items: Sequence[Item]
-) -> list[Result]:
-    """Map a function that spends its time in NumPy over a few large items."""
-    return list(ahead_on_threads(function, items, len(items)))
+def blas_for(order: int) -> AbstractContextManager[None]:
+    """Hold BLAS to one thread, unless the linear systems are large enough to gain from more."""
+    return nullcontext() if order > THREADED_ORDER else serial_blas()
 
 
-def ahead_on_threads[Item, Result](
-    function: Callable[[Item], Result], items: Sequence[Item], lead: int = _LEAD
-) -> Iterator[Result]:
-    """Yield the same results one by one, with at most `lead` of them made before they are due."""
-    threads = min(_allowed_threads(), len(items), lead) if len(items) > 1 else 1
-    if threads == 1:
-        yield from map(function, items)
-        return
+@contextmanager
+def _helpers(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Yield threads that treat floating-point errors as this one does, with BLAS held to one."""
     # glibc keeps freed memory up to twice the largest block that it has freed. Else each item's
     # arrays would be new pages, whose faults the threads take in turn.
     np.empty(_KEPT_BYTES, np.uint8)
-    function = np.errstate(**np.geterr())(function)
-    with ThreadPoolExecutor(threads) as pool:
-        pending = deque(pool.submit(function, item) for item in items[:lead])
-        for item in items[lead:]:
+    with serial_blas(), ThreadPoolExecutor(count, "", partial(np.seterr, **np.geterr())) as pool:
+        yield pool
+
+
+def on_threads[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> list[Result]:
+    """Map a function that spends its time in NumPy over a few large items.
+
+    This thread takes its share, and so does not wait for the others to start.
+    """
+    if len(items) < 2 or (threads := min(_allowed_threads(), len(items))) == 1:
+        return list(map(function, items))
+    places = iter(range(len(items)))
+
+    def work() -> dict[int, Result]:
+        return {at: function(items[at]) for at in places}
+
+    with _helpers(threads - 1) as pool:
+        shares = [pool.submit(work) for _ in range(threads - 1)]
+        results = work()
+        for share in shares:
+            results |= share.result()
+    return [results[at] for at in range(len(items))]
+
+
+def ahead_on_threads[Item, Result](
+    function: Callable[[Item], Result], items: Sequence[Item]
+) -> Iterator[Result]:
+    """Yield such results one by one, with only a few of them made before they are due."""
+    if len(items) < 2 or (threads := min(_allowed_threads(), len(items), _LEAD)) == 1:
+        yield from map(function, items)
+        return
+    with _helpers(threads) as pool:
+        pending = deque(pool.submit(function, item) for item in items[:_LEAD])
+        for item in items[_LEAD:]:
             yield pending.popleft().result()
             pending.append(pool.submit(function, item))
         while pending:

@@ -1,7 +1,6 @@
 """Solve one independent block: set it up, run it, and explain it if it fails."""
 
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -37,7 +36,7 @@ from pymc_mee._utils.monitor import (
     OutOfTimeError,
     OverBudgetError,
 )
-from pymc_mee._utils.threads import THREADED_ORDER, serial_blas
+from pymc_mee._utils.threads import blas_for
 from pymc_mee._utils.typing import Array
 
 _ROUGHEST = Particles.default_tolerance  # the default gives way to this if it is out of reach
@@ -66,8 +65,7 @@ class BlockSolver:
     def __call__(
         self, block: Block, monitor: Monitor | None = None, executor: Executor | None = None
     ) -> BlockResult | Conflict:
-        large = min(len(block.rows), len(block.columns)) > THREADED_ORDER
-        with np.errstate(all="ignore"), nullcontext() if large else serial_blas():
+        with np.errstate(all="ignore"), blas_for(min(len(block.rows), len(block.columns))):
             return self._solve(block, monitor or Monitor(time_limit=self.time_limit), executor)
 
     def _solve(
