@@ -2,6 +2,7 @@
 
 from copy import copy
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from pytensor.compile.builders import OpFromGraph
@@ -13,8 +14,12 @@ from pytensor.tensor.variable import TensorConstant
 from scipy import sparse
 
 from pymc_mee._graphs.traversal import rebuild
+from pymc_mee._utils.matrices import chunks
+from pymc_mee._utils.threads import on_threads
 
 _FEW = 1000  # entries that are quicker to copy again than to look up
+# Fits of the same data share a copy. Graphs are cyclic, so even a dropped fit's lingers.
+_copies: WeakValueDictionary[Any, np.ndarray] = WeakValueDictionary()
 
 
 class DataCopier:
@@ -54,7 +59,7 @@ class DataCopier:
         key = (data.ctypes.data, view.shape, view.strides, data.dtype)
         if key not in self._arrays:
             distinct = tuple(slice(None if stride else 1) for stride in view.strides)
-            own = np.array(view[(*distinct, ...)], order="C")
+            own = _copy_of(view[(*distinct, ...)], key)
             whole = own.shape == view.shape
             self._arrays[key] = own if whole else np.broadcast_to(own, view.shape)
         return self._arrays[key].transpose(None if order is None else np.argsort(order))
@@ -68,6 +73,17 @@ class DataCopier:
         copies = rebuild(graph.outputs, replace)
         outputs = [copies[output] for output in graph.outputs]
         return op.clone_with_inner_graph(FrozenFunctionGraph.from_io(graph.inputs, outputs))
+
+
+def _copy_of(array: np.ndarray, key: Any) -> np.ndarray:
+    """Return the copy made last under this key if it still has the array's bits, else a new one."""
+    if array.dtype.kind in "biuf" and array.itemsize <= 8 and (old := _copies.get(key)) is not None:
+        now, then = (np.asarray(x).view(f"u{array.itemsize}") for x in (array, old))
+        pieces = list(chunks(len(old), old[0].size))
+        if all(on_threads(lambda rows: np.array_equal(now[rows], then[rows]), pieces)):
+            return old
+    _copies[key] = new = np.array(array, order="C")
+    return new
 
 
 def _is_literal(data: Any) -> bool:

@@ -74,3 +74,22 @@ def test_a_design_is_copied_once_however_often_it_is_used():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert design.nbytes < peak < 1.3 * design.nbytes
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_fits_share_a_copy_only_while_the_array_is_unchanged(order):
+    design = np.array(np.random.default_rng(0).normal(size=(2000, 50)), order=order)
+    with pm.Model() as model:
+        pm.Normal("y", design @ pm.Normal("b", shape=50), observed=design[:, 0] + 0)
+    first = mee.fit(model)
+    tracemalloc.start()
+    take_snapshot(model)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 0.3 * design.nbytes
+
+    before = design.copy()
+    design[-1, -1] += 100
+    for fit, x in [(mee.fit(model), design), (first, before)]:
+        ridge = np.linalg.solve(x.T @ x + np.eye(50), x.T @ before[:, 0])
+        np.testing.assert_allclose(fit.summary("y")["estimate"], x @ ridge, atol=1e-9)
