@@ -1,6 +1,7 @@
 """Linear fits beside least squares and beside general optimisers."""
 
 from functools import partial
+from itertools import product
 
 import cvxpy as cp
 import numpy as np
@@ -8,8 +9,8 @@ import pymc as pm
 from scipy import optimize
 
 import pymc_mee as mee
-from benchmarks.speed.measure import best, duration, times
-from benchmarks.speed.models import BOX, HALF_WIDTH, fit, linear, regression
+from benchmarks.speed.measure import best, duration, once, times
+from benchmarks.speed.models import BOX, HALF_WIDTH, REACH, fit, linear, regression
 
 AGREEMENT = 1e-6  # of a peer's coefficients with ours, as a share of the box
 POINTS = np.linspace(-1, 1, 5)
@@ -17,16 +18,20 @@ POINTS = np.linspace(-1, 1, 5)
 
 def beside_least_squares():
     """`fit` on a linear model, beside one `np.linalg.lstsq`"""
-    for shape in [(100_000, 50), (1_000_000, 20)]:
-        X, y = regression(*shape)
-        peer, _ = best(partial(np.linalg.lstsq, X, y), least=3)
-        ours, result = best(partial(fit, linear(X, y)), least=3)
+    fit(linear(*regression(100, 2)))  # imports what a fit needs
+    for shape, reach in product([(100_000, 50), (1_000_000, 20)], [REACH, 1]):
+        X, y = regression(*shape, reach)
+        calls = partial(fit, linear(X, y)), partial(np.linalg.lstsq, X, y)
+        first = [once(call)[0] for call in calls]
+        (ours, result), (peer, _) = (best(call, least=3) for call in calls)
         yield {
             "Rows × columns": "{:,} × {:,}".format(*shape),
+            "Errors, of their bounds": f"{reach:.0%}",
             "`fit`": duration(ours),
             "Residual": f"{result.residual:.0e}",
             "`lstsq`": duration(peer),
             "Time, over `lstsq`'s": times(ours / peer),
+            "On the first call of each": times(first[0] / first[1]),
         }
 
 

@@ -10,17 +10,18 @@ from scipy import sparse
 import pymc_mee as mee
 
 HALF_WIDTH, BOX = 0.5, 5.0
+REACH = 0.8  # of the errors, as a share of their half-width
 fit = partial(mee.fit, random_seed=1, progressbar=False)
 
 
-def errors(count, half_width):
-    return np.random.default_rng(1).uniform(-0.8 * half_width, 0.8 * half_width, count)
+def errors(count, half_width, reach=REACH):
+    return np.random.default_rng(1).uniform(-reach * half_width, reach * half_width, count)
 
 
-def regression(rows, columns):
+def regression(rows, columns, reach=REACH):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(rows, columns))
-    return X, X @ rng.uniform(-1, 1, columns) + errors(rows, HALF_WIDTH)
+    return X, X @ rng.uniform(-1, 1, columns) + errors(rows, HALF_WIDTH, reach)
 
 
 def sparse_regression(rows):

@@ -90,6 +90,12 @@ def times_columns(matrix: Matrix, columns: Array) -> Array:
     return product
 
 
+def sum_of_rows(matrix: Array, weights: Array) -> Array:
+    """Return ``weights @ matrix``, on threads if the matrix is large."""
+    parts = on_threads(lambda rows: dot(weights[..., rows], matrix[rows]), thread_runs(matrix))
+    return np.sum(parts, axis=0)
+
+
 def runs(count: int, length: int) -> Iterator[slice]:
     """Cut `count` rows into runs of `length`, the last of which may be shorter."""
     return (slice(first, min(first + length, count)) for first in range(0, count, length))

@@ -1,7 +1,6 @@
 import math
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+import pytest
 from pytensor.tensor.elemwise import Elemwise
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -42,18 +42,32 @@ def test_threads_change_neither_the_answer_nor_the_users_limit(monkeypatch):
 
 
 def test_a_long_product_with_a_small_result_lets_other_threads_run():
-    rows, woken = np.ones((200_000, 10)), threading.Event()
-    other = threading.Timer(0.02, woken.set)
+    rows, gate, woken = np.ones((200_000, 10)), threading.Event(), threading.Event()
+    other = threading.Thread(target=lambda: gate.wait() and woken.set())
     interval = sys.getswitchinterval()
     sys.setswitchinterval(60)  # so that only the product can let go of the lock
     try:
         other.start()
-        end = time.monotonic() + 10
-        while (gram := matrices.dot(rows.T, rows)).all() and not woken.is_set():
-            assert time.monotonic() < end
+        gate.set()
+        products = (matrices.dot(rows.T, rows) for _ in range(5000))
+        gram = next(x for x in products if woken.is_set())
     finally:
         sys.setswitchinterval(interval)
     np.testing.assert_array_equal(gram, len(rows))
+
+
+def test_every_thread_keeps_the_order_the_error_state_and_one_blas_thread():
+    together = threading.Barrier(2, timeout=60)
+
+    def state(item):
+        together.wait()
+        return item, np.geterr()["divide"], max(blas_threads())
+
+    with threadpool_limits(2, user_api="blas"), np.errstate(divide="raise"):
+        assert thread_tools.on_threads(state, range(6)) == [(x, "raise", 1) for x in range(6)]
+        with pytest.raises(ZeroDivisionError):
+            thread_tools.on_threads(lambda x: 1 / x, [3, 2, 1, 0])
+        assert max(blas_threads()) == 2
 
 
 def fit_a_wave(wave):

@@ -18,7 +18,7 @@ from pymc_mee._numerics.dual.factorizations import CONSISTENT, row_chunks
 from pymc_mee._numerics.dual.terms import Term, TermMoments, extreme_point, sparse_root, times_root
 from pymc_mee._numerics.laws.base import Law
 from pymc_mee._numerics.laws.expansion import expansions
-from pymc_mee._utils.indexing import once_each
+from pymc_mee._utils.indexing import compact, once_each
 from pymc_mee._utils.matrices import best_storage, dense, times_columns
 from pymc_mee._utils.operators import Operator, written_out
 from pymc_mee._utils.typing import Array, Matrix
@@ -52,10 +52,9 @@ class Balances:
     """The data side of the dual: the observations, their noise and their weights."""
 
     def __init__(self, observed: Array, baseline: Array, noise: Law, weights: Array) -> None:
-        self.baseline, self.weights, self._left = baseline, weights, observed - baseline
+        self.observed, self.baseline, self.weights = observed, baseline, weights
         self.set_noise(noise)
         self.has_likelihoods = bool(expansions(noise))
-        self.magnitude = np.abs(observed) + np.abs(baseline)
         self.noiseless = noise.scale == 0
         self.coupled = noise.grouped
         # An inequality confines its multiplier to the half-line of this sign.
@@ -63,10 +62,15 @@ class Balances:
         sign = np.isinf(noise.upper[rows]).astype(float) - np.isinf(noise.lower[rows])
         self.inequalities, self.sign = rows[sign != 0], sign[sign != 0]
 
+    @cached_property
+    def magnitude(self) -> Array:
+        return np.abs(self.observed) + np.abs(self.baseline)
+
     def set_noise(self, noise: Law) -> None:
         """Take the noise, again whenever its likelihoods are expanded about another curve."""
-        self.noise, self.target = noise, self._left - noise.center
-        self.least_variance = (_SATURATED * noise.scale) ** 2
+        self.noise, self.target = noise, self.observed - self.baseline
+        self.target -= noise.center
+        self.least_variance = (_SATURATED * compact(noise.scale)) ** 2
 
     def tilt(self, multipliers: Array) -> TermMoments:
         tilted = self.noise.tilt(multipliers / self.weights)
@@ -182,9 +186,9 @@ class Dual:
         There E|φ − y| is at most twice the distance from y to either end of φ's range, however far
         the other end lies and however much that adds to the spread under the prior.
         """
-        unit = np.array(self.balances.noise.scale, dtype=float)
-        rows = np.flatnonzero(self.balances.noiseless)
+        unit, rows = self.balances.noise.scale, np.flatnonzero(self.balances.noiseless)
         if rows.size:
+            unit = np.array(unit, dtype=float)
             magnitude = self.balances.magnitude[rows]
             extents = np.array([np.zeros((3, len(rows))), *(t.extent(rows) for t in self.terms)])
             spread = np.linalg.norm(extents[:, 0], axis=0)

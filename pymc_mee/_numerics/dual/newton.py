@@ -249,7 +249,7 @@ def _verdict_at_stall(point: DualPoint, step: Step, settled: bool = True) -> Sta
     Rounding excuses nothing until the spread of φ under the tilt has `settled`.
     """
     allowed = _BALANCED_IF_STALLED
-    if settled:
+    if settled and point.imbalance.max() > allowed:
         allowed += _ROUNDINGS * point.rounding / point.dual.unit
         allowed += _BALANCED_AT_FLOOR * (0 < step.decrement < _FLOOR)
     balanced = step.decrement < _NEAR and np.all(point.imbalance <= allowed)

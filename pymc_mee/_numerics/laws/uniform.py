@@ -28,6 +28,8 @@ _QUANTILE_SERIES_LIMIT = 1e-4  # likewise for |η|·width in the quantile, whose
 _LOG_MGF = (1 / 6, -1 / 180, 1 / 2835, -1 / 37800, 1 / 467775, -691 / 3831077250)
 _SLOPE = tuple(2 * k * term for k, term in enumerate(_LOG_MGF, 1))
 _CURVATURE = tuple((2 * k - 1) * term for k, term in enumerate(_SLOPE, 1))
+# Kröger's (2015) inverse of the Langevin function, good to 0.3%: y / (1 − y²) times this in y².
+_INVERSE = (3.0, -1.2, -0.2, 0.4)
 _CHUNK = 2**15  # entries whose temporaries stay in the cache, and keep a thread busy
 _THREADED = 2**18  # entries, from which threads gain more than they cost to start
 
@@ -184,6 +186,19 @@ class Uniform(FamilyLaw):
         else:
             on_threads(fill, pieces)
         return Tilted(*result.reshape(3, *np.shape(eta)))
+
+    def shares(self, values: Array) -> Array:
+        """Return where values lie, from −1 at the lower end to 1 at the upper."""
+        return (values - self.center) / self._half_width
+
+    def rough_tilt(self, shares: Array) -> Array:
+        """Return about the tilt that puts the means at these `shares`."""
+        tilt = np.empty(self.size)
+        for run in runs(self.size, _CHUNK):
+            square = shares[run] ** 2
+            tilt[run] = shares[run] * _polynomial(square, _INVERSE) / (square - 1)
+        tilt /= self._half_width
+        return tilt
 
     @quietly
     def draw(self, eta: Array, rng: np.random.Generator) -> Array:

@@ -18,13 +18,12 @@ from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Integrator, Resources
 from pymc_mee._numerics.integration.methods import method_for, new_integrator, resumed_within
 from pymc_mee._numerics.integration.particles import Particles
-from pymc_mee._numerics.laws.expansion import Expansion
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.adaptation import Adaptation, BlockedError, OutgrownError
 from pymc_mee._numerics.solver.block_result import BlockResult, block_result, convergence_error
 from pymc_mee._numerics.solver.blocks import Block, first_copies
 from pymc_mee._numerics.solver.ensemble import Ensemble
-from pymc_mee._numerics.solver.head_start import head_start
+from pymc_mee._numerics.solver.head_start import Rows, head_start
 from pymc_mee._numerics.solver.state import Saved
 from pymc_mee._utils.errors import ConvergenceError
 from pymc_mee._utils.matrices import best_storage
@@ -177,16 +176,19 @@ class BlockSolver:
     ) -> Adaptation:
         problem, linear = self.problem, self.problem.curve.linear
         rows = _selector(block.rows, len(problem.observed))
-        baseline, weights = problem.curve.baseline[rows], problem.weights[rows]
+        observed, baseline, weights = (
+            problem.observed[rows],
+            problem.curve.baseline[rows],
+            problem.weights[rows],
+        )
         noise, term, point = problem.noise.take(block.rows), None, None
         if len(block.columns):
             design = linear.design if isinstance(rows, slice) else linear.design[rows]
             if len(block.columns) < linear.law.size:
                 design = design[:, block.columns]
             term = LinearTerm(best_storage(design), linear.law.take(block.columns))
-            if guess is None and not integrators and isinstance(noise, Expansion):
-                point = head_start(noise.outcome, baseline, weights, term, monitor.tick)
-        observed = problem.observed[rows]
+            if guess is None and not integrators:
+                point = head_start(Rows(observed, baseline, noise, weights), term, monitor.tick)
         balances = point.dual.balances if point else Balances(observed, baseline, noise, weights)
         default = max([Cubature.default_tolerance, *(x.default_tolerance for x in integrators)])
         adaptation = Adaptation(
@@ -222,8 +224,10 @@ class BlockSolver:
         if self.fixed is not None or not len(block.rows):
             multipliers = np.zeros(0) if self.fixed is None else self.fixed[block.rows]
             return collect(adaptation.integrate(multipliers))
-        noise, observed = adaptation.balances.noise.scale, self.problem.observed[block.rows]
-        self._require_digits(block.rows, (noise > 0) * (noise + np.abs(observed)), _DROWNED)
+        noise, observed = adaptation.balances.noise.scale, adaptation.balances.observed
+        if EPS * np.abs(adaptation.balances.baseline).max() > _DROWNED * noise.min():
+            self._require_digits(block.rows, (noise > 0) * (noise + np.abs(observed)), _DROWNED)
+        is_warm = adaptation.point.noise.eta.any()
         for attempt in range(3):
             if attempt:
                 adaptation.start_from(None)
@@ -234,7 +238,7 @@ class BlockSolver:
                     return on_remnant
                 if conflict := self._conflict(adaptation, blocked.descent, blocked.proven):
                     return conflict
-                if not (blocked.proven and adaptation.integrators) and (attempt or not self.saved):
+                if not (blocked.proven and adaptation.integrators) and (attempt or not is_warm):
                     break  # a second try would only repeat the first
         raise OverBudgetError(
             "Newton's method stalled, though the data are not provably infeasible"
