@@ -1,5 +1,6 @@
 """Linear fits beside least squares and beside general optimisers."""
 
+import time
 from functools import partial
 from itertools import product
 
@@ -16,13 +17,18 @@ AGREEMENT = 1e-6  # of a peer's coefficients with ours, as a share of the box
 POINTS = np.linspace(-1, 1, 5)
 
 
+def _after_a_pause(call):
+    time.sleep(5)  # a virtual machine's host takes back freed pages, and new ones are dear
+    return once(call)[0]
+
+
 def beside_least_squares():
     """`fit` on a linear model, beside one `np.linalg.lstsq`"""
     fit(linear(*regression(100, 2)))  # imports what a fit needs
     for shape, reach in product([(100_000, 50), (1_000_000, 20)], [REACH, 1]):
         X, y = regression(*shape, reach)
         calls = partial(fit, linear(X, y)), partial(np.linalg.lstsq, X, y)
-        first = [once(call)[0] for call in calls]
+        first = [_after_a_pause(call) for call in calls]
         (ours, result), (peer, _) = (best(call, least=3) for call in calls)
         yield {
             "Rows × columns": "{:,} × {:,}".format(*shape),

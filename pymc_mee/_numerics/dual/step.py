@@ -65,12 +65,14 @@ def newton_step(point: DualPoint, within: float = STEP) -> Step:
     return Step(point.dual.lift(change), float(rhs[:, 0] @ change), curvature)
 
 
-def reconciling_step(point: DualPoint) -> Move:
+def reconciling_step(point: DualPoint, images: list[Array] | None = None) -> Move:
     """Return the Newton step from a point whose η are not the images of its λ, to one where so.
 
     A warm start keeps η, which changes little when rows come and go, whereas designᵀλ jumps.
+    Given `images` stand for designᵀλ, and their difference from it then stays in η at every step.
     """
-    mismatch = point.dual.lift(point.noise.eta).minus(point.position).etas
+    images = point.dual.lift(point.noise.eta).etas if images is None else images
+    mismatch = [image - at.eta for image, at in zip(images, point.terms, strict=True)]
     curvature = point.curvature(point.dual.balances.inequalities)
     shift = np.zeros((len(curvature.scale), 1))
     pulls = [times_root(gap, root) for gap, root in zip(mismatch, point.roots, strict=True)]

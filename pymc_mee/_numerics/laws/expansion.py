@@ -83,7 +83,8 @@ class Expansion(Normal):
         return np.where((information > 0) & (self.loss.value < np.inf), information**-0.5, self.sd)
 
     def _take(self, index: Array) -> Law:
-        return Expansion(self.outcome.take(index), self.point[index])
+        point = self.point[index] if "point" in vars(self) else None
+        return Expansion(self.outcome.take(index), point)
 
 
 def expansions(noise: Law) -> list[tuple[Array | slice, Expansion]]:

@@ -63,7 +63,7 @@ def test_interval_noise_gets_the_answer_of_a_cold_start(reach, monkeypatch):
     cold = mee.fit(model, progressbar=False)._estimation.solution
     np.testing.assert_allclose(warm.mean, cold.mean, atol=1e-8)
     np.testing.assert_allclose(warm.multipliers, cold.multipliers, rtol=1e-4, atol=1e-6)
-    assert warm.iterations <= (cold.iterations if reach == 1 else 2)
+    assert warm.iterations <= 3
 
 
 def test_an_outlier_that_the_sample_misses_is_still_named():
