@@ -17,6 +17,7 @@ from pymc_mee._utils.typing import Array, Matrix
 MAX_KRONECKER = 4_000_000
 _MOST_UNROLLED = 2**17  # entries of a map that is written out, though an operator would do
 _FEW_SUMS = 16  # of each column, up to which a product is a regression's and not an image's
+_HIGHEST_POWER = 16  # that is multiplied out, which loses about a bit for each doubling
 
 
 @dataclass(slots=True)
@@ -173,11 +174,20 @@ def _simplify(function: Any, values: Sequence[Value], shape: tuple[int, ...]) ->
             return broadcast(right, shape)
         if _equals(right, neutral):
             return broadcast(left, shape)
-    if function is np.power and _equals(right, 2):
-        return broadcast(apply(np.square, left), shape)
-    if function is np.power and _equals(right, 1):
-        return broadcast(left, shape)
+    if function is np.power and type(right) is not Symbolic:
+        power = np.asarray(right, float).item(0)
+        if 0 < abs(power) <= _HIGHEST_POWER and power.is_integer() and _equals(right, power):
+            base = left if power > 0 else apply(np.reciprocal, left)
+            return broadcast(_by_squaring(base, int(abs(power))), shape)
     return None
+
+
+def _by_squaring(base: Value, power: int) -> Value:
+    """Return a whole power as products, each of which is some thirty times quicker than `pow`."""
+    if power == 1:
+        return base
+    even = apply(np.square, _by_squaring(base, power // 2))
+    return apply(np.multiply, even, base) if power % 2 else even
 
 
 def _without_constant_results(function: Any, values: Sequence[Value], result: Symbolic) -> Value:

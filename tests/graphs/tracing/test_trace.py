@@ -150,3 +150,14 @@ def test_graphs_too_large_are_refused():
     for output in (v[:, None] * v).sum(), pt.broadcast_to(v, (100_000, 100_000)), long:
         with pytest.raises(ModelError, match="too large to trace"):
             trace([output], [a, v])
+
+
+@pytest.mark.parametrize("power", [-16, -3, -2, -1, 3, 4, 7, 16, 17, 2.5, [3, 3, 3, 3, 4]])
+def test_constant_powers_and_their_slopes(power):
+    power, points = np.array(power), np.array([[-2.3], [0.4], [1e-5], [3e4]])
+    points = points if np.all(power % 1 == 0) else np.abs(points)
+    traced = trace([(a * (1 + T)) ** power], [a])
+    expected = (points * (1 + T)) ** power.astype(float)
+    np.testing.assert_allclose(traced(points), expected, rtol=1e-14)
+    slopes = traced.jacobian(points[0])
+    np.testing.assert_allclose(slopes @ points[0], power * expected[0], rtol=1e-14)
