@@ -34,13 +34,23 @@ def _allowed_threads() -> int:
         return min((library["num_threads"] for library in libraries), default=1)
 
 
+def _give_up_control() -> None:
+    """Let any thread set OpenBLAS's limit next.
+
+    threadpoolctl 3.8 ignores all threads but the one that set it, until that one leaves a `with`.
+    """
+    with _blas().limit(limits=None):
+        pass
+
+
 @contextmanager
 def serial_blas() -> Iterator[None]:
     """Hold BLAS to one thread. The limit is process-wide, so the last holder lifts it."""
     threads = _allowed_threads()
     with _lock:
         if not _holders:
-            _limit.enter_context(_blas().limit(limits=1))
+            _limit.callback(_blas().limit(limits=1).restore_original_limits)
+            _give_up_control()
         _holders.append(threads)
     try:
         yield
@@ -49,6 +59,7 @@ def serial_blas() -> Iterator[None]:
             _holders.pop()
             if not _holders:
                 _limit.close()
+                _give_up_control()
 
 
 def blas_for(order: int) -> AbstractContextManager[None]:

@@ -41,6 +41,30 @@ def test_threads_change_neither_the_answer_nor_the_users_limit(monkeypatch):
         np.testing.assert_allclose(fit.multipliers["y"], serial, atol=1e-9)
 
 
+@pytest.fixture
+def two_blas_threads():
+    """Set the limit from a thread that ends, since a live one would keep control of it."""
+    with ThreadPoolExecutor(1) as pool:
+        limit = pool.submit(threadpool_limits, 2, "blas").result()
+    yield
+    with limit:
+        pass
+
+
+@pytest.mark.usefixtures("two_blas_threads")
+def test_the_last_holder_lifts_a_limit_that_another_thread_set():
+    before, first, second = blas_threads(), thread_tools.serial_blas(), thread_tools.serial_blas()
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        other.submit(second.__enter__).result()
+        one.submit(first.__exit__, None, None, None).result()
+        assert max(blas_threads()) == 1
+        other.submit(second.__exit__, None, None, None).result()
+        assert blas_threads() == before
+        with threadpool_limits(1, user_api="blas"):
+            assert max(blas_threads()) == 1
+
+
 def test_a_long_product_with_a_small_result_lets_other_threads_run():
     rows, gate, woken = np.ones((200_000, 10)), threading.Event(), threading.Event()
     other = threading.Thread(target=lambda: gate.wait() and woken.set())
