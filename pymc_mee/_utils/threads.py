@@ -89,7 +89,10 @@ def on_threads[Item, Result](
     places = iter(range(len(items)))
 
     def work() -> dict[int, Result]:
-        return {at: function(items[at]) for at in places}
+        try:
+            return {at: function(items[at]) for at in places}
+        finally:
+            deque(places, maxlen=0)  # after an error or an interrupt, no thread begins another item
 
     with _helpers(threads - 1) as pool:
         shares = [pool.submit(work) for _ in range(threads - 1)]

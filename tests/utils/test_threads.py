@@ -1,6 +1,7 @@
 import math
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -92,6 +93,22 @@ def test_every_thread_keeps_the_order_the_error_state_and_one_blas_thread():
         with pytest.raises(ZeroDivisionError):
             thread_tools.on_threads(lambda x: 1 / x, [3, 2, 1, 0])
         assert max(blas_threads()) == 2
+
+
+def test_an_interrupt_does_not_wait_for_items_that_have_not_begun():
+    caller, done = threading.get_ident(), []
+
+    def work(item):
+        if threading.get_ident() == caller:
+            raise KeyboardInterrupt
+        time.sleep(0.01)
+        done.append(item)
+
+    with threadpool_limits(2, user_api="blas"):
+        with pytest.raises(KeyboardInterrupt):
+            thread_tools.on_threads(work, range(200))
+        assert max(blas_threads()) == 2
+    assert len(done) < 100
 
 
 def fit_a_wave(wave):
