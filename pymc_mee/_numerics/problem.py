@@ -35,8 +35,10 @@ class Factor:
     """Parameters u that need nodes, with the closed-form parameters β that they multiply.
 
     ``evaluate`` maps values of u, ``(N, len(nonlinear))``, to ``(N, 1 + len(affine), len(rows))``:
-    first c(u), then the columns of A(u). It passes on NaN and infinities without warnings. It
-    may have a `formula`: data that are the same for two of them only if they compute the same.
+    first c(u), then the columns of A(u). It passes on NaN and infinities without warnings. Its
+    optional attributes save work, and are lost with any wrapper that would make them untrue:
+    `formula` is the same for two of them only if they compute the same, `joined` makes one of
+    several, and `shapes` gives A(u) alone of a proportional factor.
 
     Where most of A is zero, `packed` gives the same with the layers of a `packing` in place of A's
     columns. `rounding` gives a draw of the floating-point error, packed likewise.

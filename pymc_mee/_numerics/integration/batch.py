@@ -14,7 +14,7 @@ from pymc_mee._numerics.laws.base import CubeMap, Law
 from pymc_mee._numerics.problem import Factor
 from pymc_mee._utils.typing import Array
 
-MANY_FACTORS = 16  # beyond which they are worth a batch
+MANY_FACTORS = 16  # beyond which they are worth a batch, or a stack if they are scattered
 _MOST_ROWS = 128  # of a member; a longer one keeps NumPy busy alone
 _ROWS_A_BATCH = 2048  # of all members, so that φ on some dozens of points stays in the cache
 _MOST_PADDING = 2  # times the rows of the shortest member, up to which all are padded

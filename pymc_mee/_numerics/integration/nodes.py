@@ -6,7 +6,7 @@ For φ = c(u) + A(u) β, the normaliser is Σ w exp(−λ·c) M(Aᵀλ) over the
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +15,8 @@ from scipy.linalg import blas
 from pymc_mee._numerics.dual.factorizations import gram_rows, row_chunks
 from pymc_mee._numerics.dual.terms import extreme_point
 from pymc_mee._numerics.laws.base import Law, Tilted
-from pymc_mee._utils.matrices import dot, thread_runs, times_columns
+from pymc_mee._utils.matrices import sum_of_rows, thread_runs, times_columns
 from pymc_mee._utils.packing import Packing
-from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
 _FAR = 1e6  # sds, which stand in for an unbounded affine parameter's range
@@ -256,8 +255,7 @@ def _sums_by_run(weight: Array, vectors: Array, groups: int) -> Array:
     weight, vectors = weight.ravel(), vectors.reshape(-1, vectors.shape[-1])
     if groups > 1:
         return (weight.reshape(groups, 1, -1) @ vectors.reshape(groups, -1, vectors.shape[1]))[:, 0]
-    parts = on_threads(lambda run: dot(weight[None, run], vectors[run]), thread_runs(vectors))
-    return reduce(np.add, parts)
+    return sum_of_rows(vectors, weight[None])
 
 
 def typical_multiples(law: Law, packing: Packing | None) -> Array:

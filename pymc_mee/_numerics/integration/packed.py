@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from pymc_mee._numerics.integration.basis import Basis
 from pymc_mee._numerics.integration.nodes import Nodes, typical_multiples
 from pymc_mee._utils.matrices import chunks
 from pymc_mee._utils.packing import Packing
@@ -19,6 +20,9 @@ from pymc_mee._utils.typing import Array, Matrix
 _CACHED_NUMBERS = 2**18
 _CHUNKS_OF_NODES = 4  # such chunks at once, where each reads all of the shapes
 _NEGLIGIBLE = 1e-9  # a variance, in units of the noise, that a root may leave out
+_FEW = 512  # nodes or rows, whose Gram matrix is cheaper than a search for their range
+_PROBES = 47  # at a time, which `Basis.cover` takes in one pass
+_SPARE_PROBES = 8  # that add nothing, by which the range is known to be found
 _ROUNDING = 1e-14  # of an eigenvalue, relative to the largest
 
 
@@ -122,8 +126,22 @@ class LoadedRoot(NamedTuple):
 
 def between_nodes(curves: Array, parameters: Array) -> LoadedRoot:
     """Factor the covariance of rows that are centred, and weighted by the root of their mass."""
+    if min(curves.shape) > _FEW:
+        mixtures = _range(curves).T
+        curves, parameters = mixtures @ curves, mixtures @ parameters
     [root], [loading], [kept] = _principal(curves[None], parameters[None])
     return LoadedRoot(root[:, kept], loading[kept])
+
+
+def _range(matrix: Array) -> Array:
+    """Return orthonormal columns that span a matrix of low rank: a randomized range finder."""
+    rng, (height, width) = np.random.default_rng(0), matrix.shape
+    basis, added = Basis(np.ones(height), np.sqrt(_NEGLIGIBLE), np.zeros((height, 0))), _PROBES
+    while added > _PROBES - _SPARE_PROBES:
+        probes = rng.standard_normal((_PROBES, width)) @ matrix.T
+        wider = basis.cover(probes, np.ones(_PROBES))[0]
+        basis, added = wider, wider.rank - basis.rank
+    return basis.columns
 
 
 def within_nodes(nodes: PackedNodes, index: Array, spread: Array) -> LoadedRoot:

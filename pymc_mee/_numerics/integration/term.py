@@ -24,6 +24,7 @@ _BARRIER = 50.0  # from 30 to 100, groups that share a nonlinear parameter take 
 _COSTLY = 1e9  # products in a covariance, from which it is kept for a tilt that is next to its own
 _CACHED_NUMBERS = 2**17
 _SAMPLED_ROWS = 512  # which show how the curves of packed nodes differ
+_MOST_CURVES = 128  # random mixtures of those rows; with half as many, `settle` can go astray
 _UNCHANGED = 1e-2  # in log density on any node; the covariance changes by much less
 
 
@@ -161,12 +162,13 @@ class PackedTerm(NodeTerm):
     def principal_curves(self, moments: TermMoments) -> tuple[Array, Array]:
         """Return two thin matrices whose product is about each node's curve less their mean."""
         nodes, (probability, _, conditional) = self.nodes, moments.detail
-        affine = conditional.affine.mean
-        rows = np.random.default_rng(0).permutation(nodes.rank)[:_SAMPLED_ROWS]
+        affine, rng = conditional.affine.mean, np.random.default_rng(0)
+        rows = rng.permutation(nodes.rank)[:_SAMPLED_ROWS]
         sample = nodes.curve_at(affine, rows=rows) - moments.mean[rows]
         # Each curve is first brought to one length, so that a vast one does not hide the rest.
         sizes = np.linalg.norm(sample, axis=1, keepdims=True) + 1e-300
-        axes = between_nodes((sample / sizes).T, np.zeros((sample.shape[1], 0))).root
+        mixed = rng.standard_normal((_MOST_CURVES, len(rows))) @ (sample / sizes).T
+        axes = between_nodes(mixed / np.sqrt(_MOST_CURVES), mixed[:, :0]).root
         axes /= np.linalg.norm(axes, axis=0)
         reader, curves = (axes / sizes).T, np.empty((axes.shape[1], nodes.rank))
         for run in chunks(nodes.rank, len(nodes), _CACHED_NUMBERS):

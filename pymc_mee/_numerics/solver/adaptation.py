@@ -15,6 +15,7 @@ from scipy import sparse
 from pymc_mee._numerics.dual.dual import Balances, Dual, DualPoint, Move
 from pymc_mee._numerics.dual.newton import Descent, Status, minimize, repair, retreat, warm_start
 from pymc_mee._numerics.dual.terms import LinearTerm, Term
+from pymc_mee._numerics.integration.batch import MANY_FACTORS
 from pymc_mee._numerics.integration.cubature import Cubature
 from pymc_mee._numerics.integration.integrand import Integrand
 from pymc_mee._numerics.integration.integrator import Focus, Integrator
@@ -38,7 +39,6 @@ _MOST_STEPS = 300
 _STEPS_A_ROUND = 25
 _MOST_STUCK = 50  # rounds whose steps run out; along a steep wall of φ progress is slow
 _ROUGH = 0.5  # an error, in sds, too large for nodes to be worth sharpening
-_MANY_FACTORS = 16  # are stacked, if they are scattered
 _MOST_SETTLED = 8  # packed factors; each adds dozens of columns over all rows to a step of `settle`
 _CLOSE = 0.03  # an error of the means after which one more refinement tends to be the last
 _SCATTERED = 4  # a factor with less than one row in so many is stored as sparse
@@ -84,13 +84,13 @@ class Adaptation:
         filled = sum(len(places) for _, places in self._places) / max(len(self.rows), 1)
         packed = [at for at, each in enumerate(self.integrators) if each.integrand.packing]
         self._stacked = bool(packed) or len(self.integrators) > max(
-            _MANY_FACTORS, _SCATTERED * filled
+            MANY_FACTORS, _SCATTERED * filled
         )
         self._settling = [at for at in packed if can_settle(self.integrators[at])]
         if len(packed) > _MOST_SETTLED or self.balances.inequalities.size:
             self._settling = []
         # Among many factors, the one that moves most would hold all others back.
-        many = len(self.integrators) > _MANY_FACTORS
+        many = len(self.integrators) > MANY_FACTORS
         self._trust = [each.trust * each.boldness**many for each in self.integrators]
         self.reached: Assessment | None = None  # the last one at which the balances held
         self.found = [integrator.nodes[:0] for integrator in self.integrators]

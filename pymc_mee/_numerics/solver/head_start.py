@@ -115,20 +115,20 @@ def _corrected(rows: Rows, sample: _Sample, tick: Callable[[], None]) -> DualPoi
     dual, design = sample.dual(rows), sample.whole.design
     status, point, *_ = minimize(dual.at(dual.origin()), _MOST_STEPS, tick)
     allowed = _WORSE * sample.of(rows).balanced(point.shift).loss
-    last = moved = np.inf
+    last = moved = np.inf  # the χ² by which the last two corrections moved the curve
     while status is Status.CONVERGED:
         tick()
         shift, etas = times_columns(design, point.terms[0].mean), point.position.etas
         noise, multipliers, loss, at_ends = rows.balanced(shift)
         if not loss < allowed:
             return None
-        rows, known = rows._replace(noise=noise), at_ends[sample.is_single[at_ends]]
-        multipliers[known] = point.noise.eta[np.searchsorted(sample.index, known)]
+        rows, joined = rows._replace(noise=noise), at_ends[sample.is_single[at_ends]]
+        multipliers[joined] = point.noise.eta[np.searchsorted(sample.index, joined)]
         if not _CLOSE < moved <= _CLOSING * last:
             point = Dual(Balances(*rows), [sample.whole]).at(Move(multipliers, etas))
             point.shift = shift
             return point
-        if len(known) < len(at_ends):
+        if len(joined) < len(at_ends):
             sample.join(at_ends)
         if not sample.is_small:
             return None

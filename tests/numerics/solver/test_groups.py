@@ -47,7 +47,7 @@ def test_stacked_and_packed_factors_match_plain_ones(shared, monkeypatch):
     factors = found.problem.curve.factors
     assert len(factors) == 26 or len(factors[0].packing.owners) == 1 + (shared == "both")
     monkeypatch.setattr(evaluator, "_COLUMNS_A_LAYER", 1000)
-    monkeypatch.setattr(adaptation, "_MANY_FACTORS", 1000)
+    monkeypatch.setattr(adaptation, "MANY_FACTORS", 1000)
     monkeypatch.setattr(assessment, "_MOST_SOLVES", 1000)
     plain = solution_of(model)
     assert np.all(np.abs(found.mean - plain.mean) <= found.mean_error + plain.mean_error)
