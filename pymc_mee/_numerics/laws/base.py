@@ -10,6 +10,7 @@ from pymc_mee._utils.indexing import is_everything
 from pymc_mee._utils.typing import Array, Matrix
 
 BULK = np.array([0.005, 0.995])  # the quantiles that give an unbounded prior a width
+_STEEP = 100.0  # a tilt, over the sd, that lies past the domain of any law with an exponential tail
 
 
 class Tilted(NamedTuple):
@@ -46,6 +47,12 @@ class Law(ABC):
     def is_interval(self) -> Array:
         """Whether each entry is uniform on an interval of positive, finite width."""
         return np.zeros(self.size, dtype=bool)
+
+    @property
+    def has_exponential_tail(self) -> Array:
+        """Whether each entry can be tilted only so far, in some direction."""
+        steep = np.outer([-_STEEP, _STEEP], 1 / np.where(self.scale > 0, self.scale, 1))
+        return ~np.isfinite(self.tilt(steep).log_mgf).all(axis=0)
 
     @property
     def groups(self) -> list[Array]:

@@ -15,6 +15,7 @@ from pymc_mee._numerics.integration.tails import Tails
 from pymc_mee._numerics.problem import Problem
 from pymc_mee._numerics.solver.adaptation import Adaptation
 from pymc_mee._numerics.solver.assessment import Assessment
+from pymc_mee._numerics.solver.condensation import condensation_advice
 from pymc_mee._numerics.solver.ensemble import TiltedFactor
 from pymc_mee._numerics.solver.solution import BlockCurvature
 from pymc_mee._utils.errors import ConvergenceError, LastState, TimeLimitError
@@ -124,10 +125,20 @@ def convergence_error(
             mean_error[parameters] = adaptation.reached.mean_error
     timed_out = isinstance(cause, OutOfTimeError)
     advice = _MORE_TIME if timed_out else _advice(adaptation)
+    if condensed := _condensed(adaptation):
+        advice = f"{condensed} {advice}" if timed_out else condensed
     return (TimeLimitError if timed_out else ConvergenceError)(
         f"The fit did not converge: {cause}. {advice} The last state is in this error's `state`.",
         state=LastState(multipliers, fitted, mean, sd, mean_error, residual),
     )
+
+
+def _condensed(adaptation: Adaptation | None) -> str | None:
+    if adaptation is None:
+        return None
+    integrands = [each.integrand for each in adaptation.integrators]
+    each = map(condensation_advice, integrands, factor_moments(adaptation.point)[1])
+    return next(filter(None, each), None)
 
 
 def _advice(adaptation: Adaptation | None) -> str:

@@ -29,7 +29,6 @@ _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may 
 _COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `best_masses`, and steps at each
 _ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
 _FINE = 1e-12  # the error that the masses may put in the decrement of the step for λ
-_STEEP = 100.0  # a tilt, over the sd, that lies past the domain of any law with an exponential tail
 _LENGTHS = 0.5 ** np.arange(12)
 
 
@@ -39,8 +38,7 @@ def can_settle(integrator: Integrator) -> bool:
     Particles cannot, nor can any nodes if a tilt may leave the affine law's domain between them.
     """
     law = integrator.integrand.factor.law
-    steep = np.outer([-_STEEP, _STEEP], 1 / np.where(law.scale > 0, law.scale, 1))
-    return isinstance(integrator, Cubature) and bool(np.isfinite(law.tilt(steep).log_mgf).all())
+    return isinstance(integrator, Cubature) and not law.has_exponential_tail.any()
 
 
 def settle(
