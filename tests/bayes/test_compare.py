@@ -12,6 +12,8 @@ from scipy import stats
 import pymc_mee as mee
 from pymc_mee._bayes.comparison.scores import score, tabulate
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 LEVELS = np.array([-0.9, -0.1, 0.0, 0.2, 0.8])
 

@@ -7,6 +7,8 @@ from scipy.special import softmax
 
 import pymc_mee as mee
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _no_compiler():

@@ -11,6 +11,8 @@ import pymc_mee as mee
 from pymc_mee import demo
 from pymc_mee._bayes.likelihoods import without_undefined_imputations
 
+pytestmark = pytest.mark.slow
+
 QUIET = {"chains": 2, "cores": 1, "quiet": True, "progressbar": False}
 X = np.array([1.0, 2.0, 4.0])
 

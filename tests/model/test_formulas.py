@@ -39,6 +39,7 @@ def test_bambi_predicts_from_the_draws():
     np.testing.assert_allclose(predicted["posterior"]["mu"], draws["posterior"]["mu"][..., :3])
 
 
+@pytest.mark.slow
 def test_compare_with_the_posterior_of_a_formula():
     model = bambi.Model("y ~ x + arm", DATA)
     bayes = mee.sample_bayes(200, model=model, chains=2, cores=1, random_seed=0, progressbar=False)

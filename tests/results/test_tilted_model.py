@@ -201,6 +201,7 @@ def test_names_dims_and_frozen_data():
     assert_allclose(fixed["y"].eval(), 2 * np.exp(-0.5 * X))
 
 
+@pytest.mark.slow
 def test_nuts_reaches_the_fitted_moments():
     fit = fitted(PRIORS["separate laws"])
     with fit.model, pytensor.config.change_flags(mode="NUMBA"):

@@ -16,6 +16,8 @@ from pytensor.graph.op import Op
 import pymc_mee as mee
 from pymc_mee._utils.parallel import map_on
 
+pytestmark = pytest.mark.slow
+
 X = np.linspace(0, 4, 9)
 
 

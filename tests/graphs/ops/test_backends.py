@@ -10,6 +10,8 @@ from pymc.sampling.jax import get_jaxified_graph
 import pymc_mee as mee
 from pymc_mee._graphs.tracing import evaluate
 
+pytestmark = pytest.mark.slow
+
 LOWER, UPPER, X = np.array([0.0, 0.1]), np.array([5.0, 3.0]), np.array([0.0, 1.0, 2.0])
 LAM, Y = np.array([1.0, -2.0, 0.5]), np.array([2.0, 1.2, 0.5])
 

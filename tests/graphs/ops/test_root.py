@@ -28,6 +28,7 @@ NOISES = {
 every_curve = pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
 
 
+@pytest.mark.slow
 @every_curve
 def test_agrees_with_the_stock_root(curve):
     inputs = x, width, y = pt.dvector(), pt.dscalar(), pt.dvector()
