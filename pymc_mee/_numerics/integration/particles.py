@@ -136,8 +136,10 @@ class Particles(ImportanceSampler):
             self._refit(focus, _GOOD_TO_FOLLOW)
             self._renew(size, focus)
             log_mgf = normalized(self.nodes.log_density(focus.on(self.basis).eta))[0]
+            if not log_mgf <= focus.log_mgf + _OVERSHOT:  # NaN past an amplitude's greatest tilt
+                return
             efficiency = self._efficiency(focus, without=_HEAVIEST * (not self._stride))
-            if efficiency * len(self.nodes) > _FOLLOWING_ESS or log_mgf > focus.log_mgf + _OVERSHOT:
+            if efficiency * len(self.nodes) > _FOLLOWING_ESS:
                 return
             if efficiency < _IMPROVING * previous:
                 size *= 2

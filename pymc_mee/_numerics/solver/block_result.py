@@ -125,20 +125,21 @@ def convergence_error(
             mean_error[parameters] = adaptation.reached.mean_error
     timed_out = isinstance(cause, OutOfTimeError)
     advice = _MORE_TIME if timed_out else _advice(adaptation)
-    if condensed := _condensed(adaptation):
-        advice = f"{condensed} {advice}" if timed_out else condensed
+    if condensed := _condensed(adaptation, timed_out):
+        advice = f"{advice} {condensed}" if timed_out else condensed
     return (TimeLimitError if timed_out else ConvergenceError)(
         f"The fit did not converge: {cause}. {advice} The last state is in this error's `state`.",
         state=LastState(multipliers, fitted, mean, sd, mean_error, residual),
     )
 
 
-def _condensed(adaptation: Adaptation | None) -> str | None:
+def _condensed(adaptation: Adaptation | None, timed_out: bool) -> str | None:
     if adaptation is None:
         return None
     integrands = [each.integrand for each in adaptation.integrators]
-    each = map(condensation_advice, integrands, factor_moments(adaptation.point)[1])
-    return next(filter(None, each), None)
+    # Where the clock stops a fit is chance, so that point is no evidence.
+    moments = [None] * len(integrands) if timed_out else factor_moments(adaptation.point)[1]
+    return next(filter(None, map(condensation_advice, integrands, moments)), None)
 
 
 def _advice(adaptation: Adaptation | None) -> str:

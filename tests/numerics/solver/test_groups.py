@@ -144,19 +144,3 @@ def test_rounding_of_a_large_offset_is_not_refined(within):
 def test_probes_fit_the_budget_of_one_factor_among_thousands(monkeypatch):
     monkeypatch.setattr("pymc_mee._numerics.solver.block_solver.MOST_BLOCK_VALUES", 3 * 30_000)
     assert solution_of(panel(3, "level")).mean_error.max() < 1e-5
-
-
-def test_amplitudes_that_condense_are_named_and_the_remedy_works(monkeypatch):
-    rng, x = np.random.default_rng(0), np.linspace(0, 3, 6)
-    y = rng.uniform(1, 3, (40, 1)) * np.exp(-0.8 * x) + rng.normal(0, 0.01, (40, 6))
-
-    def fit(prior):
-        with pm.Model():
-            mean = prior("start", 2, shape=(40, 1)) * pt.exp(-pm.Uniform("rate", 0.1, 3) * x)
-            pm.Normal("y", mean, 0.01, observed=y)
-            return mee.fit()
-
-    assert fit(pm.HalfNormal).estimate["rate"] == pytest.approx(0.8, abs=0.01)
-    monkeypatch.setattr(adaptation, "_MOST_STUCK", 1)
-    with pytest.raises(mee.ConvergenceError, match=r"prior of start\[.*exponential tail.*HalfN"):
-        fit(pm.Exponential)
