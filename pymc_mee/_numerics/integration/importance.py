@@ -16,7 +16,7 @@ from scipy import special
 
 from pymc_mee._numerics.integration.chains import Chains, bridge_weights
 from pymc_mee._numerics.integration.integrand import prior_points
-from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator
+from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator, within_domain
 from pymc_mee._numerics.integration.mixture import GaussianMixture
 from pymc_mee._numerics.integration.nodes import Nodes
 from pymc_mee._numerics.integration.peaks import EXTREME, log_normal, to_scores
@@ -164,7 +164,7 @@ class ImportanceSampler(Integrator):
         def log_weight(nodes: Nodes) -> Array:
             current = focus.on(self.basis)
             boost = np.log1p(np.minimum(current.influence(nodes) ** 2 / focus.typical, EXTREME))
-            return nodes.log_density(current.eta) + boost
+            return within_domain(nodes.log_density(current.eta) + boost)
 
         return log_weight
 
@@ -232,7 +232,7 @@ class ImportanceSampler(Integrator):
         self, multipliers: Array, eta: Array, count: int, rng: np.random.Generator
     ) -> Array:
         def log_density(nodes: Nodes) -> Array:
-            return nodes.log_density(self.basis.tilt(multipliers, eta))
+            return within_domain(nodes.log_density(self.basis.tilt(multipliers, eta)))
 
         # Each draw is the end of a chain of its own, run until it has forgotten its node.
         probability = normalized(log_density(self.nodes))[1]

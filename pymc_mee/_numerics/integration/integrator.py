@@ -47,6 +47,11 @@ def random_signs(rng: np.random.Generator, count: int) -> Array:
     return np.copysign(SKETCH**-0.5, rng.random((count, SKETCH)) - 0.5)
 
 
+def within_domain(log_density: Array) -> Array:
+    """Give no mass to points past an affine parameter's greatest tilt, where it has no law."""
+    return np.where(log_density < np.inf, log_density, -np.inf)
+
+
 class Focus(NamedTuple):
     """A tilt, and how much an error in E[s] matters under it."""
 
@@ -79,7 +84,7 @@ class Focus(NamedTuple):
             whitened = nodes.curve_at(affine[run], run) @ whitener[:, : nodes.rank].T
             whitened -= centre
             squares[run] += np.einsum("nq,nq->n", whitened, whitened)
-        return np.sqrt(squares)
+        return np.sqrt(np.fmin(squares, np.inf))  # NaN past an affine parameter's greatest tilt
 
 
 @dataclass(frozen=True)
@@ -373,7 +378,7 @@ class Integrator(ABC):
         """Return nodes in the form of draws, and their tilted log weights."""
         conditional = nodes.given(self.basis.tilt(multipliers, eta))
         draws = np.hstack([nodes.values, conditional.affine_tilt])
-        return draws, nodes.log_weight + conditional.exponent
+        return draws, within_domain(nodes.log_weight + conditional.exponent)
 
 
 def _polish(objective: Callable[[Array], Array], start: Array) -> Array:

@@ -184,6 +184,9 @@ class Particles(ImportanceSampler):
         before = self._defensive, self._stride
         self._add_defensive(found)
         fresh = self._sample(self.seed + 2**40, self._size // 2, focus)
+        is_past_domain = np.isposinf(fresh.log_density(focus.on(self.basis).eta)).any()
+        if is_past_domain and self._adds_spike_nodes(fresh, focus, allowed):
+            return True
         if self._agrees_with(fresh, focus):
             self._defensive, self._stride = before
             return self._adds_spike_nodes(fresh, focus, allowed)

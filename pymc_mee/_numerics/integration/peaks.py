@@ -39,7 +39,7 @@ def spikes(nodes: Nodes, focus: Focus) -> tuple[Array, Array]:
     influence = focus.influence(nodes)
     log_mass = nodes.log_density(focus.eta) - focus.log_mgf
     effect = np.logaddexp(0, log_mass + 2 * np.log(influence)) / influence
-    effect = np.maximum(effect, np.exp(np.minimum(log_mass, 0)) * _MASS_EFFECT)
+    effect = np.fmax(effect, np.exp(np.minimum(log_mass, 0)) * _MASS_EFFECT)
     return influence**2 > EXTREME * focus.typical, effect
 
 

@@ -6,6 +6,8 @@ import pytensor.tensor as pt
 import pytest
 
 import pymc_mee as mee
+from pymc_mee._numerics.integration.integrator import Focus
+from pymc_mee._numerics.integration.peaks import spikes
 from pymc_mee._numerics.solver import adaptation
 from pymc_mee._utils.monitor import OutOfTimeError
 
@@ -41,6 +43,28 @@ def test_particles_past_the_greatest_tilt_draw_it_back():
     assert rates.min() > 0
     assert np.abs(residual).max() < 1e-9
     assert abs(fit.mean["gain"] - mass @ (shape / rates)) < fit.mean_error["gain"] < 0.01
+
+
+@np.errstate(all="ignore")
+def test_points_past_the_greatest_tilt_are_spikes_and_never_draws():
+    ensemble = fit_neuron(pm.Gamma, 3, 1.5)._estimation.solution.ensemble
+    (particles, eta), moments = ensemble._live(0), ensemble.factors[0].moments
+    multipliers, eta = 1.05 * ensemble.multipliers, 1.05 * eta
+    focus = Focus(multipliers, eta, moments.log_mgf, moments.mean, np.eye(len(eta)), 1.0)
+
+    def is_past(weights):
+        return np.tanh(weights @ INPUTS.T) @ multipliers <= -1.5
+
+    past = is_past(particles.nodes.values)
+    extreme, effect = spikes(particles.nodes, focus)
+    assert past.any()
+    assert np.all(extreme[past] & (effect[past] > 1))
+    assert np.all(particles._drawn(particles.nodes, multipliers, eta)[1][past] == -np.inf)
+
+    particles._stride = 0.5  # which turns on the chains
+    draws = particles.sampler(multipliers, eta)(50, np.random.default_rng(0))
+    assert not is_past(draws[:, :4]).any()
+    assert np.isfinite(particles._sample(1, 512, focus).log_weight).all()
 
 
 @pytest.mark.parametrize(("prior", "is_named"), [(pm.Exponential, True), (pm.HalfNormal, False)])
