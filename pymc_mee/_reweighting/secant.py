@@ -5,17 +5,21 @@ matrix is a diagonal plus the leading factors of a sample of rows, from a random
 A factor is kept if it stands above the Marchenko-Pastur edge, (1 + √(columns / rows))².
 """
 
+from functools import partial
+
 import numpy as np
 
 from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.step import Step
 from pymc_mee._reweighting.term import DrawTerm
-from pymc_mee._utils.threads import serial_blas
+from pymc_mee._utils.matrices import chunks, dot
+from pymc_mee._utils.threads import on_threads, serial_blas
 from pymc_mee._utils.typing import Array
 
 _SKETCH_ROWS = 2000
 _SKETCH_RANK = 40
+_PART_ENTRIES = 2**18  # of the sample, whose products are then worth a thread
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
 _WINDOW = 4  # the steps over which the rate of convergence is judged
 _OVERSHOT = 0.3  # a step cut to less than this share shows that the sketch misleads
@@ -104,11 +108,12 @@ class SecantSteps:
         rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         variance = np.einsum("nr,nr->r", rows, rows)
         sd = np.sqrt(variance + noise)
-        rows /= sd
+        parts = [rows[run] for run in chunks(*rows.shape, _PART_ENTRIES)]
         # The rows themselves are random probes that already lean towards the factors.
-        probe = rows[:: -(-len(rows) // min(_SKETCH_RANK, n_columns))].T
-        basis = np.linalg.qr(rows.T @ (rows @ probe))[0]
-        projected = rows @ basis
+        probe = (rows[:: -(-len(rows) // min(_SKETCH_RANK, n_columns))] / sd**2).T
+        pulled = np.sum(on_threads(lambda part: part.T @ (part @ probe), parts), axis=0)
+        basis = np.linalg.qr(pulled / sd[:, None])[0]
+        projected = np.vstack(on_threads(partial(dot, right=basis / sd[:, None]), parts))
         strength, axes = np.linalg.eigh(projected.T @ projected)
         factors = basis @ axes * np.sqrt(np.maximum(strength, 0))
         # Keep the factors that stand clear of what sampling noise makes of the remainder.

@@ -139,9 +139,8 @@ class DrawTable:
     def take(self, index: Array) -> Array:
         """Return a copy of some rows."""
         numbers = _floats(self.numbers[index])
-        return (
-            as_dense(Coded(numbers, self.levels[index]) if self.levels else numbers) - self.origin
-        )
+        rows = as_dense(Coded(numbers, self.levels[index]) if self.levels else numbers)
+        return rows - self.origin if self.origin.any() else rows
 
     @cached_property
     def _delayed_blocks(self) -> list[tuple[Any, slice]]:
