@@ -228,9 +228,11 @@ class NodeStore:
         held, end = self._all, self.count + len(piece)
         widest = piece if held is None or piece.features.shape[2] > held.features.shape[2] else held
         if widest is piece or end > len(widest):
-            large = end * piece.features[:1].size > _LARGE_VALUES
-            room = min(end * (_LARGE_ROOM if large else _SMALL_ROOM), self._most)
-            room = max(room, end, self._least)
+            large, room = end * piece.features[:1].size > _LARGE_VALUES, self._most
+            # Counted down from the most, so that the last copy is of a small share of that.
+            while large and room > _LARGE_ROOM * end:
+                room //= _LARGE_ROOM
+            room = max(room if large else min(room, _SMALL_ROOM * end), end, self._least)
             points = (np.empty((room, *array.shape[1:])) for array in piece.arrays[:-1])
             self._all = widest.like(*points, np.zeros((room, *widest.features.shape[1:])))
             if held is not None:

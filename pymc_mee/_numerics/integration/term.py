@@ -1,6 +1,7 @@
 """A factor on its nodes, as a term of the dual."""
 
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -26,6 +27,17 @@ _CACHED_NUMBERS = 2**17
 _SAMPLED_ROWS = 512  # which show how the curves of packed nodes differ
 _MOST_CURVES = 128  # random mixtures of those rows; with half as many, `settle` can go astray
 _UNCHANGED = 1e-2  # in log density on any node; the covariance changes by much less
+_FEW = 0.25  # of the nodes; each that has changed costs twice what it does in a new covariance
+_REMAINING = 0.01  # of each variance, without the changed nodes; with less it has lost digits
+
+
+class _Kept(NamedTuple):
+    """A costly covariance, with the nodes that it was summed over."""
+
+    moments: TermMoments
+    index: Array
+    covariance: Array
+    root: Array
 
 
 class NodeTerm(Term):
@@ -33,7 +45,7 @@ class NodeTerm(Term):
 
     def __init__(self, design: Matrix, nodes: Nodes, extent: Array, trust: float) -> None:
         self.design, self.nodes, self._extent, self._trust = design, nodes, extent, trust
-        self._last: tuple[NodeDetail, Array] | None = None  # a costly root, and its tilt
+        self._kept: _Kept | None = None
 
     def _padded(self, vectors: Array) -> Array:
         missing = self.design.shape[1] - vectors.shape[-1]
@@ -54,20 +66,46 @@ class NodeTerm(Term):
         )
 
     def root(self, moments: TermMoments) -> Matrix:
-        nodes, detail = self.nodes, moments.detail
-        index = self._weighty(detail)
-        if self._last is not None and self._is_near(detail, self._last[0], index):
-            return self._last[1]
-        covariance = np.zeros((self.design.shape[1],) * 2)
-        mean = moments.mean[: nodes.rank]
+        index = self._weighty(moments.detail)
+        if self._kept is not None and (root := self._mended_root(moments, index)) is not None:
+            return root
+        covariance = self._covariance(index, moments.detail, moments.mean)
+        root = covariance_root(covariance)
+        if self.nodes.features.size * self.nodes.rank > _COSTLY:
+            self._kept = _Kept(moments, index, covariance, root)
+        return root
+
+    def _covariance(self, index: Array, detail: NodeDetail, centre: Array) -> Array:
+        """Return the second moment about a `centre` that lies on the nodes `index`."""
+        nodes, covariance = self.nodes, np.zeros((self.design.shape[1],) * 2)
         parts = np.array_split(index, len(nodes.thread_runs))
         covariance[: nodes.rank, : nodes.rank] = sum(
-            on_threads(lambda part: nodes.covariance(part, detail, mean), parts)
+            on_threads(lambda part: nodes.covariance(part, detail, centre[: nodes.rank]), parts)
         )
-        root = covariance_root(covariance)
-        if nodes.features.size * nodes.rank > _COSTLY:
-            self._last = detail, root
-        return root
+        return covariance
+
+    def _mended_root(self, moments: TermMoments, index: Array) -> Array | None:
+        """Return the kept root, with the shares of a few nodes replaced, unless more have changed.
+
+        The last steps mostly move spikes of little mass, which leave the mean where it was.
+        """
+        assert self._kept is not None
+        (_, _, mean, then), weighty, covariance, root = self._kept
+        now, matters = moments.detail, np.zeros(len(self.nodes), bool)
+        matters[index] = matters[weighty] = True
+        tilts = now.conditional.affine_tilt - then.conditional.affine_tilt
+        change = np.abs(now.log_probability - then.log_probability)
+        change += np.abs(tilts * np.sqrt(now.conditional.affine.variance)).sum(axis=1)
+        changed = np.flatnonzero(matters & ~(change < _UNCHANGED))
+        if not changed.size:
+            return root
+        mass = now.probability[changed].sum() + then.probability[changed].sum()
+        if len(changed) > _FEW * len(index) or not mass < _UNCHANGED:
+            return None
+        rest = covariance - self._covariance(changed, then, mean)
+        if not np.all(np.diag(rest) >= _REMAINING * np.diag(covariance)):
+            return None
+        return covariance_root(rest + self._covariance(changed, now, mean))
 
     def wary(self, moments: TermMoments) -> TermMoments:
         # A node that lies Δ below the top gets the weight 1/Δ², as under a logarithmic barrier.
@@ -80,13 +118,6 @@ class NodeTerm(Term):
         """Return the nodes that matter to the covariance."""
         size = detail.probability * (1 + self.nodes.squared_size)
         return np.flatnonzero(size > _NEGLIGIBLE / len(size))
-
-    def _is_near(self, now: NodeDetail, then: NodeDetail, index: Array) -> bool:
-        """Say whether the density has changed so little, everywhere, that a covariance serves."""
-        tilts = now.conditional.affine_tilt[index] - then.conditional.affine_tilt[index]
-        change = np.abs(now.log_probability[index] - then.log_probability[index])
-        change += np.abs(tilts * np.sqrt(now.conditional.affine.variance[index])).sum(axis=1)
-        return bool(change.max() < _UNCHANGED)
 
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         values, affine = self.nodes.lowest_values(direction, negligible)
