@@ -108,7 +108,7 @@ class SecantSteps:
         rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         variance = np.einsum("nr,nr->r", rows, rows)
         sd = np.sqrt(variance + noise)
-        parts = [rows[run] for run in chunks(*rows.shape, _PART_ENTRIES)]
+        parts = [rows[run] for run in chunks(len(rows), n_columns, _PART_ENTRIES)]
         # The rows themselves are random probes that already lean towards the factors.
         probe = (rows[:: -(-len(rows) // min(_SKETCH_RANK, n_columns))] / sd**2).T
         pulled = np.sum(on_threads(lambda part: part.T @ (part @ probe), parts), axis=0)

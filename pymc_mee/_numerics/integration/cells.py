@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymc_mee._numerics.integration.rules import Grid
 from pymc_mee._utils.typing import Array
 
-_LEAST_LEFT = 0.25  # the share of the error left unhalved in one pass, before all is measured again
-_AIM = 0.8  # of the goal, for the cells that are left; the halves err a little too
+_LEAST_LEFT = 0.25  # the share of the error left unsplit in one pass, before all is measured again
+_AIM = 0.8  # of the goal, for the cells that are left; the new ones err a little too
+_PILED = 0.15  # of a cell's mass, on the nodes of one face: the density falls by e¹⁰ or more in it
+_GRADED = 0.25  # of the width; a power of two, so that the parts fill the cell without rounding
 
 
 class Cells(NamedTuple):
@@ -37,6 +40,20 @@ class Cells(NamedTuple):
         totals = weight @ (self.fitted + self.checked) / 2
         differences = (weight / totals[0])[:, None] * (self.fitted - self.checked)
         return float(top + np.log(totals[0])), totals / totals[0], differences
+
+    def cuts(self, grid: Grid) -> Array:
+        """Return the share of each axis at which to split: a half, or less beside a steep face.
+
+        P* often piles up against the cube's faces, and a graded mesh reaches that in fewer cells.
+        """
+        log_mass = self.log_density + grid.log_weights
+        mass = np.exp(log_mass - log_mass.max(axis=1, keepdims=True))
+        cuts, enough = np.full(self.lower.shape, 0.5), _PILED * mass.sum(axis=1, keepdims=True)
+        for face, cut in enumerate([_GRADED, 1 - _GRADED]):
+            # A cell that spans its axis is mostly split for the shape of φ, far from the face too.
+            is_beside = (self.lower + face * self.width == face) & (self.width < 1)
+            cuts[is_beside & (mass @ (grid.points == face) > enough)] = cut
+        return cuts
 
     def holding(self, points: Array) -> Array:
         """Return the cell of each point."""
@@ -70,8 +87,8 @@ def is_partition(lower: Array, width: Array, levels: Array) -> bool:
 
 
 def worst_cells(scores: Array, reduction: float) -> Array:
-    """Return the cells to halve so that the rest hold a share `reduction` of the error."""
-    if reduction >= 1:  # NaN, where the check rule dwarfs the other, must halve a cell
+    """Return the cells to split so that the rest hold a share `reduction` of the error."""
+    if reduction >= 1:  # NaN, where the check rule dwarfs the other, must split a cell
         return np.zeros(0, int)
     order = np.argsort(-np.nan_to_num(scores, nan=np.inf))
     shares = scores[order] / scores.sum()
@@ -81,14 +98,14 @@ def worst_cells(scores: Array, reduction: float) -> Array:
     return order[: 1 + np.count_nonzero(is_needed)]
 
 
-def halved(lower: Array, width: Array, axes: Array) -> tuple[Array, Array]:
-    """Cut each cell in two along every axis flagged for it."""
+def split_cells(lower: Array, width: Array, cuts: Array) -> tuple[Array, Array]:
+    """Cut each cell in two along every axis, at a share `cuts` of its width unless that is 0."""
     for axis in range(lower.shape[1]):
-        cut = axes[:, axis]
-        width = width.copy()
-        width[cut, axis] /= 2
-        upper_halves = lower[cut]
-        upper_halves[:, axis] += width[cut, axis]
-        lower = np.concatenate([lower, upper_halves])
-        width, axes = np.concatenate([width, width[cut]]), np.concatenate([axes, axes[cut]])
+        is_cut, width = cuts[:, axis] > 0, width.copy()
+        above, rest = lower[is_cut], width[is_cut]
+        width[is_cut, axis] *= cuts[is_cut, axis]
+        above[:, axis] += width[is_cut, axis]
+        rest[:, axis] -= width[is_cut, axis]
+        lower = np.concatenate([lower, above])
+        width, cuts = np.concatenate([width, rest]), np.concatenate([cuts, cuts[is_cut]])
     return lower, width

@@ -1,7 +1,7 @@
-"""Adaptive cubature: cells of the unit cube, halved where two rules disagree.
+"""Adaptive cubature: cells of the unit cube, split where two rules disagree.
 
 On each cell, the difference of a Lobatto and a Gauss rule estimates the error of ∫ f p₀ exp(−λ·φ),
-for f = 1, θ, θ² and φ. The cells that hold most of it are halved, along the axes that it
+for f = 1, θ, θ² and φ. The cells that hold most of it are split, along the axes that it
 comes from. Probes check the log density between the nodes.
 """
 
@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_mee._numerics.integration.blame import blame_by_axis
-from pymc_mee._numerics.integration.cells import Cells, halved, is_partition, worst_cells
+from pymc_mee._numerics.integration.cells import Cells, is_partition, split_cells, worst_cells
 from pymc_mee._numerics.integration.climb import climb
 from pymc_mee._numerics.integration.integrator import ErrorTerms, Focus, Integrator, Resources
 from pymc_mee._numerics.integration.nodes import Nodes, NodeStore
@@ -25,7 +25,7 @@ from pymc_mee._utils.weights import largest
 _ROUGH_ERROR = 0.03  # in sds, while λ is still moving
 _COARSE = 0.3  # an error, in sds, at which the first nodes do not show the shape of φ
 _OVERSHOT = 8.0  # new cells that raise log 𝒫 by this much show that λ must go back first
-_SPIKE = np.log(0.1)  # of 𝒫: a cell whose rules differ by more is halved in any case
+_SPIKE = np.log(0.1)  # of 𝒫: a cell whose rules differ by more is split in any case
 _NARROWEST = 2.0**-48
 _MOST_KEPT_PROBES = 256
 _IRRELEVANT = 60.0  # a log density this far below the normaliser
@@ -33,7 +33,7 @@ _COVERAGE = 2.5  # root sums of squares of the cells' errors, added to their sig
 _ERROR_IN_SDS = 4  # the error, in sds, that goes with an error of 1 in widths of the prior
 _UNDERCUT = 0.9  # the share of a goal to aim at, so that a small move of λ does not undo it
 _MISSED_SHARE = 0.25  # of the goal, that unseen mass in one cell may cost
-_ROUGH_AXIS = 0.6  # an axis with this share of the most blame in its cell is halved too
+_ROUGH_AXIS = 0.6  # an axis with this share of the most blame in its cell is split too
 _BLAMED_NUMBERS = 2**20  # on the nodes of cells that are examined together
 # In log density, for a probe against its cell
 _ABOVE_NODES = 0.7  # twice the highest node is a surprise, whatever the interpolant says
@@ -155,9 +155,9 @@ class Cubature(Integrator):
         return ErrorTerms.between(differences, totals, len(self.scale), _COVERAGE)
 
     def _refine(self, focus: Focus, goal: float) -> bool:
-        """Halve the worst cells until the error meets `goal`; say whether any was halved."""
+        """Split the worst cells until the error meets `goal`; say whether any was split."""
         rule, cells = self._rule, self._cells(focus)
-        was_halved = False
+        was_split = False
         per_cell = len(rule.fit.points) + len(rule.check.points)
         while rule.axes.size:
             focus = focus.on(self.basis)
@@ -165,7 +165,7 @@ class Cubature(Integrator):
             scores = np.linalg.norm(errors.whitened(focus), axis=1)
             missed = self._missed_by_cell(cells, focus) > _MISSED_SHARE * goal
             error = errors.total(focus)
-            overshot = was_halved and cells.totals()[0] > focus.log_mgf + _OVERSHOT
+            overshot = was_split and cells.totals()[0] > focus.log_mgf + _OVERSHOT
             if overshot or (error <= goal and not missed.any()):
                 break
             worst = worst_cells(scores, goal / error)
@@ -174,7 +174,7 @@ class Cubature(Integrator):
             spiked = np.flatnonzero(gap > focus.log_mgf + _SPIKE)
             worst = np.append(worst, np.setdiff1d(spiked, worst))
             chosen = np.concatenate([np.flatnonzero(missed), worst[~missed[worst]]])
-            axes = self._axes_to_halve(cells, chosen, focus)
+            axes = self._axes_to_split(cells, chosen, focus)
             axes[missed[chosen]] = self.integrand.continuous
             axes &= cells.width[chosen] > _NARROWEST
             if not axes.any():
@@ -183,12 +183,12 @@ class Cubature(Integrator):
                 )
             room = self.capacity // per_cell - len(cells.lower)
             fitting = np.cumsum(2 ** axes.sum(axis=1) - 1) <= room
-            if not fitting.any() and was_halved:
+            if not fitting.any() and was_split:
                 break  # let λ profit from the new cells before giving up
             if not fitting.any():
                 self.require_room(np.inf)
-            cells, was_halved = self._halve(cells, chosen[fitting], axes[fitting], focus), True
-        return was_halved
+            cells, was_split = self._split(cells, chosen[fitting], axes[fitting], focus), True
+        return was_split
 
     def _own_stores(self) -> list[NodeStore]:
         """Copy the nodes, which another solve holds, to stores that can be changed in place."""
@@ -198,10 +198,11 @@ class Cubature(Integrator):
         stores[0].add(self.nodes)
         return stores
 
-    def _halve(self, cells: Cells, chosen: Array, axes: Array, focus: Focus) -> Cells:
-        """Replace the chosen cells by their halves, in place, and return all the cells."""
+    def _split(self, cells: Cells, chosen: Array, axes: Array, focus: Focus) -> Cells:
+        """Replace the chosen cells by their parts, in place, and return all the cells."""
         stores, self._stores = self._stores or self._own_stores(), None  # unless this fails midway
-        lower, width = halved(cells.lower[chosen], cells.width[chosen], axes)
+        old = cells.take(chosen)
+        lower, width = split_cells(old.lower, old.width, axes * old.cuts(self._rule.fit))
         newer = self._measure(lower, width, self._add_cells(lower, width, stores), focus)
         order = np.arange(len(cells.lower) + len(lower) - len(chosen))
         order[chosen] = len(order) + np.arange(len(chosen))
@@ -213,7 +214,7 @@ class Cubature(Integrator):
         self._stores = stores
         return cells
 
-    def _axes_to_halve(self, cells: Cells, chosen: Array, focus: Focus) -> Array:
+    def _axes_to_split(self, cells: Cells, chosen: Array, focus: Focus) -> Array:
         """Flag the axes along which the density, or φ times it, is least resolved."""
         rule, axes = self._rule, np.tile(self.integrand.continuous, (len(chosen), 1))
         if len(rule.axes) == 1:

@@ -35,7 +35,7 @@ class _Kept(NamedTuple):
     """A costly covariance, with the nodes that it was summed over."""
 
     moments: TermMoments
-    index: Array
+    weighty: Array
     covariance: Array
     root: Array
 

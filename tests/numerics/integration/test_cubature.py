@@ -4,6 +4,7 @@ import pytest
 from scipy import optimize, stats
 
 import pymc_mee as mee
+from pymc_mee._numerics.integration import cells
 from tests.numerics.reference import even_edges, fit_box, reference
 
 X = np.linspace(0, 1, 9)
@@ -61,6 +62,19 @@ def test_mass_in_a_corner():
     fit = fit_box(only(lambda t, xp: xp.exp(t.sum(0))), [0] * 3, [1] * 3, [1 + 3e-7], 0)
     np.testing.assert_allclose(fit.mean["theta"], 1e-7, rtol=1e-4)
     np.testing.assert_allclose(fit.sd["theta"], 1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("face", [0, 1])
+def test_mass_against_a_face_is_reached_in_fewer_cells_than_by_halving(face, monkeypatch):
+    def count_nodes():
+        curve = only(lambda t, xp: xp.exp(xp.abs(t - face).sum(0)))
+        fit = fit_box(curve, [0, 0], [1, 1], [1 + 2e-7], 0)
+        np.testing.assert_allclose(np.abs(fit.mean["theta"] - face), 1e-7, rtol=1e-4)
+        return fit._estimation.solution.ensemble.n_nodes
+
+    graded = count_nodes()
+    monkeypatch.setattr(cells, "_GRADED", 0.5)
+    assert graded < 0.7 * count_nodes()
 
 
 def test_a_spike_on_a_face_carries_part_of_a_balance():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pymc_mee._numerics.integration import particles
-from pymc_mee._numerics.integration.cells import halved, is_partition
+from pymc_mee._numerics.integration.cells import is_partition, split_cells
 from pymc_mee._numerics.solver import solve
 from pymc_mee._numerics.solver.state import Saved
 from tests.numerics.reference import fit_box
@@ -84,9 +84,11 @@ def test_only_cells_that_fill_the_cube_once_are_a_partition(seed):
     rng, levels = np.random.default_rng(seed), np.array([0, 3, 0])
     lower, width = np.outer(np.arange(3) / 3, levels > 0), np.tile([1, 1 / 3, 1], (3, 1))
     for _ in range(6):
-        lower, width = halved(lower, width, (rng.random(lower.shape) < 0.4) & (levels == 0))
+        cuts = rng.choice([0, 0, 0, 0, 0.25, 0.5, 0.75], lower.shape) * (levels == 0)
+        lower, width = split_cells(lower, width, cuts)
     assert is_partition(lower, width, levels)
     assert not is_partition(lower[1:], width[1:], levels)
-    twins = np.flatnonzero((width == width[-1]).all(axis=1))
+    is_alike = (width[:, None] == width).all(axis=2)
+    twins = np.flatnonzero(is_alike[is_alike.sum(axis=1).argmax()])
     lower[twins[-1]] = lower[twins[0]]  # the same volume, with a hole and an overlap
     assert not is_partition(lower, width, levels)

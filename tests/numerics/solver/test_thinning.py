@@ -62,17 +62,17 @@ def test_a_refit_leaves_the_nodes_of_its_start_alone():
 
 
 def test_the_last_state_survives_a_stop_amid_refinement(monkeypatch):
-    model, halve, calls = wave(), Cubature._halve, []
+    model, split, calls = wave(), Cubature._split, []
     final = solution_of(model)
 
     def interrupted(self, cells, chosen, axes, focus):
-        halved = halve(self, cells, chosen, axes, focus)
+        parts = split(self, cells, chosen, axes, focus)
         calls.append(len(self.nodes))
         if calls[-1] >= final.ensemble.n_nodes:
             raise OutOfTimeError("it ran out of time")
-        return halved
+        return parts
 
-    monkeypatch.setattr(Cubature, "_halve", interrupted)
+    monkeypatch.setattr(Cubature, "_split", interrupted)
     with pytest.raises(mee.ConvergenceError) as caught:
         solution_of(model)
     state = caught.value.state

@@ -5,6 +5,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
+from scipy import linalg
 
 import pymc_mee as mee
 from pymc_mee._graphs.tracing import evaluator, program
@@ -13,6 +14,9 @@ from pymc_mee._model.read import read_model
 from pymc_mee._numerics.dual import newton
 from pymc_mee._numerics.integration import term
 from pymc_mee._numerics.integration.integrator import Resources
+from pymc_mee._numerics.integration.nodes import Nodes
+from pymc_mee._numerics.laws import Exact
+from pymc_mee._numerics.laws.uniform import Uniform
 from pymc_mee._numerics.solver.blocks import first_copies
 from pymc_mee._utils.monitor import Monitor, count_call
 from tests.numerics.reference import entangled, fit_box
@@ -46,6 +50,37 @@ def test_one_shape_and_kept_covariances_change_nothing(curve, proportional, monk
     np.testing.assert_allclose(found.mean, plain.mean, atol=1e-5)
     np.testing.assert_allclose(found.sd, plain.sd, atol=1e-5)
     np.testing.assert_allclose(found.leverage, plain.leverage, atol=1e-3)
+
+
+@pytest.mark.parametrize("law", [Uniform(np.array([-1.0]), np.array([2.0])), Exact(np.zeros(0))])
+@pytest.mark.parametrize(
+    ("count", "height", "rise", "is_mended"),
+    [
+        pytest.param(0, 1, 0, True, id="same"),
+        pytest.param(20, 1e3, 2, True, id="grown"),
+        pytest.param(20, 1e3, -2, True, id="shrunk"),
+        pytest.param(20, 1e3, 15, False, id="heavy"),
+        pytest.param(20, 1e9, -50, False, id="dwarfing"),
+        pytest.param(600, 1, 1, False, id="many"),
+    ],
+)
+def test_a_covariance_is_mended_where_that_keeps_it(
+    law, count, height, rise, is_mended, monkeypatch
+):
+    rng, is_spike = np.random.default_rng(0), np.arange(1000) < count
+    features = rng.normal(size=(1000, 1 + law.size, 6))
+    features[is_spike] *= height
+    places = np.zeros((1000, 1))
+    nodes = Nodes(places, places, places, -12.0 * is_spike, features, law)
+    monkeypatch.setattr(term, "_COSTLY", 0)
+    kept, fresh = (term.NodeTerm(np.eye(6), nodes, np.zeros((3, 6)), 1.0) for _ in range(2))
+    before = kept.tilt(np.zeros(6))
+    first, conditional = kept.root(before), before.detail.conditional
+    after = kept.at(before.eta, conditional._replace(exponent=rise * is_spike))
+    found, expected = kept.root(after), fresh.root(after)
+    assert (kept._kept.root is first) is is_mended
+    ratios = linalg.eigvalsh(found @ found.T, expected @ expected.T)
+    np.testing.assert_allclose(ratios, 1, atol=1e-3)
 
 
 def peaks(lower=(0, 0), widths=(0.4, 0.4)):
