@@ -15,6 +15,7 @@ from pymc_mee._fitting.least_squares import LeastSquares
 from pymc_mee._fitting.record import Solver
 from pymc_mee._fitting.rescaling import Rescaling
 from pymc_mee._fitting.spread_prior import SpreadPrior
+from pymc_mee._fitting.sufficient import SufficientRows, is_worth_reducing
 from pymc_mee._fitting.tangent import Coordinates, Tangent, is_normal, linear_tangent, ridge
 from pymc_mee._model.description import Description
 from pymc_mee._numerics.laws import Law
@@ -22,7 +23,7 @@ from pymc_mee._numerics.laws.expansion import (
     advance,
     expansions,
 )
-from pymc_mee._numerics.problem import Curve
+from pymc_mee._numerics.problem import Curve, Problem
 from pymc_mee._numerics.solver import Solution
 from pymc_mee._utils.errors import InfeasibleError, ModelError
 from pymc_mee._utils.typing import Array
@@ -62,7 +63,7 @@ class Evidence:
         key = self.use_saddlepoint, point.tobytes()
         if key not in self._known:
             try:
-                value = self._saddlepoint(point) if self.use_saddlepoint else self._gaussian(point)
+                value = self._compute(point)
             except (InfeasibleError, ModelError, np.linalg.LinAlgError):
                 value = -np.inf
             self._known[key] = value if np.isfinite(value) else -np.inf
@@ -168,14 +169,34 @@ class Evidence:
             np.isnan(observed), np.inf, sd / np.sqrt(self.description.weights)
         )
 
-    def _gaussian(self, point: Array) -> float:
-        tangent = self._tangent_at(point)
-        target, sd = self._data(self.rescaling.noise(point))
-        used = np.isfinite(sd)
-        covariance = ridge(tangent.design, tangent.scale, sd)
-        pulls, effects = covariance.solve(np.where(used, target - tangent.baseline, 0)[:, None])
-        distance = np.sum(effects**2) + np.sum((pulls[used, 0] * sd[used]) ** 2)
-        return -(distance + covariance.log_det()) / 2
+    @cached_property
+    def _sufficient(self) -> SufficientRows | None:
+        description, rescaling = self.description, self.rescaling
+        if description.likelihoods or description.instruments:
+            return None
+        curve, weights = rescaling.reference, description.weights
+        if not (self.is_linear and is_worth_reducing(curve, weights) and rescaling.only_stretches):
+            return None
+        if not is_normal(noise := rescaling.noise(rescaling.start)).all():
+            return None
+        return SufficientRows(curve, description.targets, noise, weights)
+
+    def _compute(self, point: Array) -> float:
+        rescaling, rows = self.rescaling, self._sufficient
+        if rows and (reduced := rows.at(rescaling.noise(point), rescaling.ratio(point))):
+            problem, rest = reduced
+            if self.use_saddlepoint:
+                return rest + self._solved(problem)[1]
+            tangent = linear_tangent(problem.curve)
+            return rest + _gaussian(tangent, problem.observed, problem.noise.scale)
+        if self.use_saddlepoint:
+            return self._saddlepoint(point)
+        return _gaussian(self._tangent_at(point), *self._data(rescaling.noise(point)))
+
+    def _solved(self, problem: Problem) -> tuple[Solution, float]:
+        """Return the solution, and the saddlepoint's log evidence under additive noise."""
+        self._solution = solution = self.solver(problem, start=self._solution, diagnose=False)
+        return solution, -solution.objective - solution.curvature.log_det() / 2
 
     def _saddlepoint(self, point: Array) -> float:
         curve: Curve
@@ -184,9 +205,7 @@ class Evidence:
         else:
             curve = self._tangent_at(point).as_curve(self.description.parameters.label)
         problem = self.description.problem(self.rescaling.space.scales(point), curve=curve)
-        solution = self.solver(problem, start=self._solution, diagnose=False)
-        self._solution = solution
-        value = -solution.objective - solution.curvature.log_det() / 2
+        solution, value = self._solved(problem)
         for rows, law in expansions(solution.problem.noise):
             # The likelihood's own constant replaces that of its Normal expansion.
             weights, variance = problem.weights[rows], solution.noise_variance[rows]
@@ -202,3 +221,11 @@ class Evidence:
                 left = (residuals - own.basis @ (residuals @ own.basis)) / sd
                 value -= left @ left / 2 + (len(sd) - own.size) * np.log(sd).mean()
         return value
+
+
+def _gaussian(tangent: Tangent, target: Array, sd: Array) -> float:
+    """Return the log evidence under Normal laws."""
+    used, covariance = np.isfinite(sd), ridge(tangent.design, tangent.scale, sd)
+    pulls, effects = covariance.solve(np.where(used, target - tangent.baseline, 0)[:, None])
+    distance = np.sum(effects**2) + np.sum((pulls[used, 0] * sd[used]) ** 2)
+    return -(distance + covariance.log_det()) / 2
