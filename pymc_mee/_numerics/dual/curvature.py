@@ -177,7 +177,12 @@ class SparseCurvature(Curvature):
 
     @cached_property
     def _weighted(self) -> Matrix:
-        return sparse.csr_array(self.matrix * self._row_weight[:, None] * self.scale)
+        # In place, since SciPy would broadcast by way of two other formats.
+        weighted = sparse.csr_array(self.matrix, dtype=float, copy=True)
+        weighted.sum_duplicates()
+        weighted.data *= np.repeat(self._row_weight, np.diff(weighted.indptr))
+        weighted.data *= self.scale[weighted.indices]
+        return weighted
 
     @cached_property
     def _by_columns(self) -> bool:
