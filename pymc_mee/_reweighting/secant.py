@@ -13,13 +13,14 @@ from pymc_mee._numerics.dual.curvature import Curvature
 from pymc_mee._numerics.dual.dual import DualPoint
 from pymc_mee._numerics.dual.step import Step
 from pymc_mee._reweighting.term import DrawTerm
-from pymc_mee._utils.matrices import chunks, dot
+from pymc_mee._utils.matrices import dot
 from pymc_mee._utils.threads import on_threads, serial_blas
 from pymc_mee._utils.typing import Array
 
 _SKETCH_ROWS = 2000
 _SKETCH_RANK = 40
 _PART_ENTRIES = 2**18  # of the sample, whose products are then worth a thread
+_MOST_PARTS = 8  # each returns a product as large as the probes
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
 _WINDOW = 4  # the steps over which the rate of convergence is judged
 _OVERSHOT = 0.3  # a step cut to less than this share shows that the sketch misleads
@@ -108,11 +109,12 @@ class SecantSteps:
         rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         variance = np.einsum("nr,nr->r", rows, rows)
         sd = np.sqrt(variance + noise)
-        parts = [rows[run] for run in chunks(len(rows), n_columns, _PART_ENTRIES)]
-        # The rows themselves are random probes that already lean towards the factors.
+        parts = np.array_split(rows, min(1 + rows.size // _PART_ENTRIES, _MOST_PARTS))
+        # The rows themselves are random probes that already lean towards the factors. They
+        # count as divided by `sd`, which is cheaper to do to the thin matrices beside them.
         probe = (rows[:: -(-len(rows) // min(_SKETCH_RANK, n_columns))] / sd**2).T
-        pulled = np.sum(on_threads(lambda part: part.T @ (part @ probe), parts), axis=0)
-        basis = np.linalg.qr(pulled / sd[:, None])[0]
+        iterated = sum(on_threads(lambda part: part.T @ (part @ probe), parts))
+        basis = np.linalg.qr(iterated / sd[:, None])[0]
         projected = np.vstack(on_threads(partial(dot, right=basis / sd[:, None]), parts))
         strength, axes = np.linalg.eigh(projected.T @ projected)
         factors = basis @ axes * np.sqrt(np.maximum(strength, 0))

@@ -9,8 +9,8 @@ from pymc_mee._utils.typing import Array
 
 _LEAST_LEFT = 0.25  # the share of the error left unsplit in one pass, before all is measured again
 _AIM = 0.8  # of the goal, for the cells that are left; the new ones err a little too
-_PILED = 0.15  # of a cell's mass, on the nodes of one face: the density falls by e¹⁰ or more in it
-_GRADED = 0.25  # of the width; a power of two, so that the parts fill the cell without rounding
+_PILED = 0.15  # of a cell's mass, on the nodes of one face: at least six times an even share
+_GRADED = 0.25  # of the width; edges stay dyadic, so the parts fill the cell without rounding
 
 
 class Cells(NamedTuple):
@@ -42,7 +42,7 @@ class Cells(NamedTuple):
         return float(top + np.log(totals[0])), totals / totals[0], differences
 
     def cuts(self, grid: Grid) -> Array:
-        """Return the share of each axis at which to split: a half, or less beside a steep face.
+        """Return the share of each axis at which to split: the middle, or nearer a steep face.
 
         P* often piles up against the cube's faces, and a graded mesh reaches that in fewer cells.
         """
@@ -50,7 +50,7 @@ class Cells(NamedTuple):
         mass = np.exp(log_mass - log_mass.max(axis=1, keepdims=True))
         cuts, enough = np.full(self.lower.shape, 0.5), _PILED * mass.sum(axis=1, keepdims=True)
         for face, cut in enumerate([_GRADED, 1 - _GRADED]):
-            # A cell that spans its axis is mostly split for the shape of φ, far from the face too.
+            # One that spans its axis is halved, since the shape of φ mostly needs both parts.
             is_beside = (self.lower + face * self.width == face) & (self.width < 1)
             cuts[is_beside & (mass @ (grid.points == face) > enough)] = cut
         return cuts

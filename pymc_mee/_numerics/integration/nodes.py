@@ -229,7 +229,7 @@ class NodeStore:
         widest = piece if held is None or piece.features.shape[2] > held.features.shape[2] else held
         if widest is piece or end > len(widest):
             large, room = end * piece.features[:1].size > _LARGE_VALUES, self._most
-            # Counted down from the most, so that the last copy is of a small share of that.
+            # Sizes are most / 64ᵏ, so that no copy moves more than a 64th of the most.
             while large and room > _LARGE_ROOM * end:
                 room //= _LARGE_ROOM
             room = max(room if large else min(room, _SMALL_ROOM * end), end, self._least)

@@ -28,6 +28,7 @@ _SAMPLED_ROWS = 512  # which show how the curves of packed nodes differ
 _MOST_CURVES = 128  # random mixtures of those rows; with half as many, `settle` can go astray
 _UNCHANGED = 1e-2  # in log density on any node; the covariance changes by much less
 _FEW = 0.25  # of the nodes; each that has changed costs twice what it does in a new covariance
+_LIGHT = 0.01  # their mass, which bounds the error of keeping the old mean as the centre
 _REMAINING = 0.01  # of each variance, without the changed nodes; with less it has lost digits
 
 
@@ -76,7 +77,7 @@ class NodeTerm(Term):
         return root
 
     def _covariance(self, index: Array, detail: NodeDetail, centre: Array) -> Array:
-        """Return the second moment about a `centre` that lies on the nodes `index`."""
+        """Return the share of the nodes `index` in the second moment about `centre`."""
         nodes, covariance = self.nodes, np.zeros((self.design.shape[1],) * 2)
         parts = np.array_split(index, len(nodes.thread_runs))
         covariance[: nodes.rank, : nodes.rank] = sum(
@@ -100,7 +101,7 @@ class NodeTerm(Term):
         if not changed.size:
             return root
         mass = now.probability[changed].sum() + then.probability[changed].sum()
-        if len(changed) > _FEW * len(index) or not mass < _UNCHANGED:
+        if len(changed) > _FEW * len(index) or not mass < _LIGHT:
             return None
         rest = covariance - self._covariance(changed, then, mean)
         if not np.all(np.diag(rest) >= _REMAINING * np.diag(covariance)):
