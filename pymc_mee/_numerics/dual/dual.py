@@ -30,6 +30,7 @@ _DISTINCT = 64 * EPS  # of its magnitude, for a target to differ from an end of 
 _PINNED = 10.0  # an exact balance's unit is at most this many times its distance from an end of φ
 _SATURATED = 1e-14  # the least tilted sd of noise, as a share of its own, keeps weights finite
 _DAMPED = 1e-4  # the sd, in units, by which an inequality on a constant row is damped
+_MINOR = 1e-3  # of a direction's largest entry: the most that may count as none
 _REDUNDANT = 1e3  # tolerances: along a direction with a narrower range, nothing varies
 _TALL = 4  # rows for each column, from which a sparse design is worth keeping so under a full root
 
@@ -244,9 +245,11 @@ class Dual:
         tolerance = float(size @ (CONSISTENT * self.unit + _ROUNDING * balances.magnitude))
         if not 0 < tolerance < np.inf:
             return np.inf
+        # The rounding of many rows can outweigh each, yet the chief ones are not flat.
+        flat = min(tolerance, _MINOR * (size * self.unit).max())
 
         def least(sign: float, noisy_rows_only: bool = False) -> float:
-            noise = extreme_point(balances.noise, sign * multipliers, self.unit, tolerance)
+            noise = extreme_point(balances.noise, sign * multipliers, self.unit, flat)
             if noisy_rows_only:
                 noise[balances.noiseless] = 0
             total = sign * multipliers @ noise

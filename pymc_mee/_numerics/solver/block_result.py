@@ -25,6 +25,7 @@ from pymc_mee._utils.typing import Array
 
 _KEPT_VALUES = 4e7  # floats on nodes that a result may hold; beyond that they are recomputed
 _MORE_TIME = "Raise `time_limit`, or try a larger `tol` or narrower bounds."
+_LAST_DIGITS = 1e-11  # noise, over its observation, below which rounding can stall a fit
 _VAST = 1e9  # a range of φ, in noise units, to blame for a failure
 _USEFUL = 0.03  # the roughest tolerance that is worth suggesting
 _SAFETY = 2.0  # on an error that is estimated to first order, and not bounded
@@ -147,6 +148,12 @@ def _advice(adaptation: Adaptation | None) -> str:
         if (reached := adaptation.reached) and adaptation.tolerance < reached.tolerance < _USEFUL:
             return (
                 f"Try `tol={2 * reached.tolerance:.0e}`, which is within reach, or narrower bounds."
+            )
+        noise, size = adaptation.balances.noise.scale, np.abs(adaptation.balances.observed)
+        if np.any((noise > 0) & (noise < _LAST_DIGITS * size)):
+            return (
+                f"The noise is under {_LAST_DIGITS:.0e} of the observations, where floating point "
+                "runs out of digits. Subtract their offset from both them and the model."
             )
         for integrator in adaptation.integrators:
             if integrator.checked_size > _VAST:

@@ -205,3 +205,20 @@ def test_a_range_beyond_floating_point_is_named(steepest):
     )
     assert not isinstance(error, mee.InfeasibleError)
     assert "Narrow the bounds" in str(error)
+
+
+@pytest.mark.parametrize("offset", [1e12, 1e14])
+def test_normal_noise_in_the_last_digits_is_never_called_infeasible(offset):
+    rng = np.random.default_rng(0)
+    design = np.column_stack([np.ones(5000), rng.normal(size=(5000, 4))])
+    y = design @ np.arange(5) + rng.normal(0, 0.7, 5000) + offset
+    with pm.Model():
+        pm.Normal("y", design @ pm.Normal("b", 0, 10 * offset, shape=5), 0.7, observed=y)
+        try:
+            found, advice = mee.fit(progressbar=False).mean["b"].values, ""
+        except mee.ConvergenceError as error:
+            found, advice = None, str(error)
+    if found is None:
+        assert "Subtract their offset" in advice
+    else:
+        np.testing.assert_allclose(found[1:], np.linalg.lstsq(design, y - offset)[0][1:], atol=1e-3)
