@@ -16,7 +16,7 @@ from pymc_mee._fitting.record import Solver
 from pymc_mee._fitting.rescaling import Rescaling
 from pymc_mee._fitting.spread_prior import SpreadPrior
 from pymc_mee._fitting.sufficient import SufficientRows, is_worth_reducing
-from pymc_mee._fitting.tangent import Coordinates, Tangent, is_normal, linear_tangent, ridge
+from pymc_mee._fitting.tangent import Coordinates, Tangent, linear_tangent, ridge
 from pymc_mee._model.description import Description
 from pymc_mee._numerics.laws import Law
 from pymc_mee._numerics.laws.expansion import (
@@ -53,10 +53,10 @@ class Evidence:
         if self.description.likelihoods or self.description.instruments:
             return False
         rescaling = self.rescaling
-        normal_noise = is_normal(rescaling.noise(rescaling.start))
+        normal_noise = rescaling.noise(rescaling.start).is_normal
         if not self.is_linear:
             return bool(normal_noise[rescaling.noisy_rows].all())
-        return bool(normal_noise.all() and is_normal(rescaling.reference.linear.law).all())
+        return bool(normal_noise.all() and rescaling.reference.linear.law.is_normal.all())
 
     def __call__(self, point: Array) -> float:
         """Return the log evidence, or −∞ where the scales are invalid or the data out of reach."""
@@ -171,29 +171,31 @@ class Evidence:
 
     @cached_property
     def _sufficient(self) -> SufficientRows | None:
+        """The few rows that stand for a tall linear model with one σ for all its Normal noise."""
         description, rescaling = self.description, self.rescaling
         if description.likelihoods or description.instruments:
             return None
         curve, weights = rescaling.reference, description.weights
         if not (self.is_linear and is_worth_reducing(curve, weights) and rescaling.only_stretches):
             return None
-        if not is_normal(noise := rescaling.noise(rescaling.start)).all():
+        noise, count = rescaling.noise(rescaling.start), np.sum(~np.isnan(description.observed))
+        if not noise.is_normal.all() or any(0 < len(rows) < count for rows in rescaling.rows):
             return None
         return SufficientRows(curve, description.targets, noise, weights)
 
     def _compute(self, point: Array) -> float:
-        rescaling, rows = self.rescaling, self._sufficient
-        if rows and (reduced := rows.at(rescaling.noise(point), rescaling.ratio(point))):
+        rescaling, few = self.rescaling, self._sufficient
+        if few and (reduced := few.at(rescaling.noise(point), rescaling.ratio(point))):
             problem, rest = reduced
             if self.use_saddlepoint:
-                return rest + self._solved(problem)[1]
+                return rest + self._solve_from_last(problem)[1]
             tangent = linear_tangent(problem.curve)
             return rest + _gaussian(tangent, problem.observed, problem.noise.scale)
         if self.use_saddlepoint:
             return self._saddlepoint(point)
         return _gaussian(self._tangent_at(point), *self._data(rescaling.noise(point)))
 
-    def _solved(self, problem: Problem) -> tuple[Solution, float]:
+    def _solve_from_last(self, problem: Problem) -> tuple[Solution, float]:
         """Return the solution, and the saddlepoint's log evidence under additive noise."""
         self._solution = solution = self.solver(problem, start=self._solution, diagnose=False)
         return solution, -solution.objective - solution.curvature.log_det() / 2
@@ -205,7 +207,7 @@ class Evidence:
         else:
             curve = self._tangent_at(point).as_curve(self.description.parameters.label)
         problem = self.description.problem(self.rescaling.space.scales(point), curve=curve)
-        solution, value = self._solved(problem)
+        solution, value = self._solve_from_last(problem)
         for rows, law in expansions(solution.problem.noise):
             # The likelihood's own constant replaces that of its Normal expansion.
             weights, variance = problem.weights[rows], solution.noise_variance[rows]

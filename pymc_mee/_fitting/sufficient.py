@@ -17,7 +17,7 @@ from pymc_mee._utils.threads import on_threads
 from pymc_mee._utils.typing import Array
 
 _FEWEST_ROWS = 2000  # below which the calls cost more than the rows
-_ROWS_A_COLUMN = 4
+_ROWS_A_COLUMN = 4  # with fewer, the rows of R are too many to repay the QR
 _PROPORTIONAL = 1e-14  # the rounding of a ratio of two sds
 
 
@@ -38,12 +38,16 @@ class SufficientRows:
         upper = np.linalg.qr(np.vstack(on_threads(triangle, runs)), "r")
         linear = replace(curve.linear, design=np.ascontiguousarray(upper[:, :-1]))
         self._curve = replace(curve, baseline=np.zeros(size), linear=linear)
-        self._observed, self._dropped, self._log_sd = upper[:, -1], len(sd) - size, np.log(sd).sum()
+        self._observed, self._rows_saved, self._log_sd = (
+            upper[:, -1],
+            len(sd) - size,
+            np.log(sd).sum(),
+        )
 
     def at(self, noise: Law, ratio: Array) -> tuple[Problem, float] | None:
         """Return the small problem with θ stretched by `ratio`, and the log evidence that it lacks.
 
-        There is none unless the `noise` is a multiple of the first, about the same centre.
+        Return None unless `noise` is a multiple of the one it was built with, about one centre.
         """
         multiples = compact(noise.scale) / compact(self._noise.scale)
         multiple = multiples[0]
@@ -53,7 +57,7 @@ class SufficientRows:
         ones = np.ones(len(self._observed))
         curve, noise = stretch(self._curve, ratio), Normal(0 * ones, multiple * ones)
         problem = Problem(curve, self._observed, noise, ones, "statistic {}".format)
-        return problem, -self._dropped * np.log(multiple) - self._log_sd
+        return problem, -self._rows_saved * np.log(multiple) - self._log_sd
 
 
 def is_worth_reducing(curve: Curve, weights: Array) -> bool:

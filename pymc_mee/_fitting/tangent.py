@@ -61,8 +61,8 @@ def ridge_fit(design: Matrix, scale: Array, sd: Array, target: Array) -> Array:
     return linalg.lapack.dgels(stacked, np.concatenate([target / sd, np.zeros(size)]))[1][:size]
 
 
-def is_normal(law: Law) -> Array:
-    """Return whether each entry is Normal, and independent of the others."""
+def _is_nearly_normal(law: Law) -> Array:
+    """Return whether each entry is independent, and as good as Normal in its bulk."""
     scale = np.where(law.scale > 0, law.scale, 1.0)
     # A tilt by half an sd takes a Normal's mean down by just that.
     found = (law.scale > 0) & (np.abs(law.tilt(0.5 / scale).mean / scale + 0.5) < _SAME_SHIFT)
@@ -81,7 +81,7 @@ class _ScoreAxes(FactorAxes):
         alone = ~np.isin(owners, np.concatenate([owners[:0], *prior.groups]))
         if len(axes := np.flatnonzero(prior.closed_form[owners] & alone)):
             law = prior.law_of(owners[axes])
-            simple = law.is_interval | is_normal(law) | effects[owners[axes]]
+            simple = law.is_interval | _is_nearly_normal(law) | effects[owners[axes]]
             axes, straight = axes[simple], Straight(law)
             own[axes] = True
             self._center[axes], self._sd[axes] = law.center[simple], law.scale[simple]

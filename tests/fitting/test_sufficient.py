@@ -68,6 +68,28 @@ def test_the_evidence_is_that_of_all_rows(name, use_saddlepoint, monkeypatch):
     np.testing.assert_allclose(reduced, whole, rtol=1e-9)
 
 
+@pytest.mark.parametrize("rows", [500, ROWS])
+@pytest.mark.parametrize("kind", ["truncated", "mixture"])
+def test_noise_that_only_starts_out_normal_keeps_its_own_law(kind, rows, monkeypatch):
+    rng = np.random.default_rng(0)
+    y = 0.4 * X[:rows, 0] + rng.normal(size=rows) * np.where(rng.random(rows) < 0.9, 0.4, 2.5)
+    y /= y.std()  # the mixture's two sds then start at their priors' common centre
+    if kind == "truncated":
+        y = 0.2 * y + 4.0 * (np.arange(rows) < rows / 500)
+    with pm.Model() as model:
+        sd = pm.HalfNormal("sd", 1, shape=2 if kind == "mixture" else ())
+        if kind == "mixture":
+            noise = pm.NormalMixture.dist([0.9, 0.1], np.zeros(2), sigma=sd)
+        else:
+            noise = pm.TruncatedNormal.dist(0, sd, lower=-4.3, upper=4.3)
+        mee.Balance("y", pm.Normal("b", 0, 3) * X[:rows, 0], noise=noise, observed=y)
+        found = mee.fit(progressbar=False).scales["sd"].values
+    monkeypatch.setattr(sufficient, "_FEWEST_ROWS", np.inf)
+    monkeypatch.setattr(Evidence, "is_gaussian", False)
+    expected = mee.fit(model, progressbar=False).scales["sd"].values
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
 def test_sigma_is_the_mode_of_the_closed_form():
     with pm.Model():
         regression(prior=lambda: pm.Normal("beta", 0, 3, shape=3))

@@ -177,7 +177,7 @@ class SparseCurvature(Curvature):
 
     @cached_property
     def _weighted(self) -> Matrix:
-        # In place, since SciPy would broadcast by way of two other formats.
+        # A copy's entries are scaled directly, since SciPy broadcasts by way of other formats.
         weighted = sparse.csr_array(self.matrix, dtype=float, copy=True)
         weighted.sum_duplicates()
         weighted.data *= np.repeat(self._row_weight, np.diff(weighted.indptr))

@@ -49,6 +49,11 @@ class Law(ABC):
         return np.zeros(self.size, dtype=bool)
 
     @property
+    def is_normal(self) -> Array:
+        """Whether each entry is an independent Normal by its family, and not by chance."""
+        return np.zeros(self.size, dtype=bool)
+
+    @property
     def has_exponential_tail(self) -> Array:
         """Whether each entry can be tilted only so far, in some direction."""
         steep = np.outer([-_STEEP, _STEEP], 1 / np.where(self.scale > 0, self.scale, 1))

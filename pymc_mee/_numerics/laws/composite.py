@@ -45,6 +45,10 @@ class Product(Law):
         return self._gather("is_interval", bool)
 
     @property
+    def is_normal(self) -> Array:
+        return self._gather("is_normal", bool)
+
+    @property
     def groups(self) -> list[Array]:
         return [index[group] for index, law in self.parts for group in law.groups]
 
@@ -122,6 +126,10 @@ class Affine(Law):
     @property
     def is_interval(self) -> Array:
         return self.law.is_interval & (self.slope != 0)
+
+    @property
+    def is_normal(self) -> Array:
+        return self.law.is_normal & (self.slope != 0)
 
     @property
     def groups(self) -> list[Array]:

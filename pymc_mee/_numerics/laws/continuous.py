@@ -35,6 +35,10 @@ class Normal(FamilyLaw):
         self._variance = sigma * sigma
         self._describe(mu, sigma, -np.inf, np.inf)
 
+    @property
+    def is_normal(self) -> Array:
+        return self.scale > 0
+
     @quietly
     def tilt(self, eta: Array) -> Tilted:
         mean, variance = eta * -self._variance, self._variance
