@@ -2,7 +2,8 @@
 
 This is L-BFGS by the two-loop recursion (Nocedal and Wright, Numerical Optimization). Its first
 matrix is a diagonal plus the leading factors of a sample of rows, from a randomised range finder.
-A factor is kept if it stands above the Marchenko-Pastur edge, (1 + √(columns / rows))².
+A factor is kept if it stands above the Marchenko-Pastur edge, (1 + √(columns / rows))². Where
+none does, the heaviest rows account for most of what is off the diagonal, and serve as the factors.
 """
 
 from functools import partial
@@ -19,6 +20,7 @@ from pymc_mee._utils.typing import Array
 
 _SKETCH_ROWS = 2000
 _SKETCH_RANK = 40
+_HEAVIEST = 128  # rows; more cost as much to factor as they save in passes
 _PART_ENTRIES = 2**18  # of the sample, whose products are then worth a thread
 _MOST_PARTS = 8  # each returns a product as large as the probes
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
@@ -39,6 +41,7 @@ class SecantSteps:
         self._pairs: list[tuple[Array, Array]] = []
         self._errors: list[float] = []
         self._base: Curvature | None = None
+        self._variance: Array | None = None  # of the columns, once a sketch finds them independent
         self._last: DualPoint | None = None
         self._travelled, self._overshoots = 0.0, 0
         self._proposed = np.zeros(0)
@@ -59,12 +62,30 @@ class SecantSteps:
             self._base, self._pairs, self._errors = point.curvature(np.zeros(0, int)), [], []
             self._travelled, self._overshoots = -np.inf, 0
         elif self._base is None or self._travelled > _STALE:
-            self._base, self._pairs, self._travelled = self._sketched(point), [], 0.0
-            if not self._base.matrix.any():  # without factors, the steps teach more than a sketch
-                self._travelled = -np.inf
+            self._pairs, self._travelled = [], 0.0
+            self._base = self._renewed(point)
         change = -self._inverse_times(self._base, point.gradient)
         self._last, self._proposed = point, change
         return Step(point.dual.lift(change), -float(change @ point.gradient), self._base)
+
+    @serial_blas()
+    def _renewed(self, point: DualPoint) -> Curvature:
+        """Return a first matrix for the present weights."""
+        table, unit = self._term.table, point.dual.unit
+        noise = point.noise.detail.variance / point.dual.balances.weights + (_LEAST_SD * unit) ** 2
+        if self._variance is not None:
+            rows, others = self._term.heaviest(point.terms[0], _HEAVIEST)
+            factors, own = rows.T, max(others, _LEAST_OWN) * self._variance
+        elif table.levels:  # a sample would miss the rare ones
+            factors, own = np.zeros((len(unit), 0)), self._term.variance(point.terms[0])
+        else:
+            factors, own = self._sketched(point, noise)
+        if not factors.size:
+            if table.levels or table.streamed or len(unit) < 2 * _HEAVIEST:
+                self._travelled = -np.inf  # here the steps teach more than rows that must be read
+            self._variance, factors = own, np.zeros((len(unit), 1))
+        diagonal = noise + own
+        return Curvature.of(factors, np.ones(factors.shape[1]), diagonal, diagonal < 0, unit)
 
     def _conjugate(self, move: Array, turn: Array) -> tuple[Array, Array]:
         """Return the pair as if the last line search had been exact, as conjugate gradients' is."""
@@ -95,17 +116,9 @@ class SecantSteps:
             vector = vector + (share - turn @ vector / (move @ turn)) * move
         return vector
 
-    @serial_blas()
-    def _sketched(self, point: DualPoint) -> Curvature:
-        """Approximate the Hessian by a diagonal and a few common factors, from some draws."""
-        n_columns, unit = self._term.table.shape[1], point.dual.unit
-        noise = point.noise.detail.variance / point.dual.balances.weights + (_LEAST_SD * unit) ** 2
-        if self._term.table.levels:  # a sample would miss the rare ones
-            diagonal, nothing = (
-                noise + self._term.variance(point.terms[0]),
-                np.zeros((n_columns, 1)),
-            )
-            return Curvature.of(nothing, np.ones(1), diagonal, diagonal < 0, unit)
+    def _sketched(self, point: DualPoint, noise: Array) -> tuple[Array, Array]:
+        """Return the common factors of some draws, and the variance that they leave each column."""
+        n_columns = len(noise)
         rows = self._term.thinned(point.terms[0], _SKETCH_ROWS)
         variance = np.einsum("nr,nr->r", rows, rows)
         sd = np.sqrt(variance + noise)
@@ -124,6 +137,4 @@ class SecantSteps:
         edge = _ABOVE_EDGE * (1 + np.sqrt(n_columns / len(rows))) ** 2
         clear = np.flatnonzero(strength > edge * np.maximum(remainder, _ROUNDING))
         factors = sd[:, None] * factors[:, clear[0] if clear.size else len(strength) :]
-        diagonal = noise + np.maximum(variance - np.sum(factors**2, axis=1), _LEAST_OWN * variance)
-        factors = np.column_stack([factors, np.zeros(n_columns)])
-        return Curvature.of(factors, np.ones(factors.shape[1]), diagonal, diagonal < 0, unit)
+        return factors, np.maximum(variance - np.sum(factors**2, axis=1), _LEAST_OWN * variance)

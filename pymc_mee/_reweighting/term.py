@@ -135,6 +135,13 @@ class DrawTerm(Term):
         shares = np.maximum(weights[kept], 1 / count)
         return deviations(self.table.take(kept), moments.mean, shares)
 
+    def heaviest(self, moments: TermMoments, count: int) -> tuple[Array, float]:
+        """Return the weighted deviations of the heaviest rows, and the weight of all the others."""
+        weights = self.weights(moments.eta)
+        kept = largest(weights, count)
+        rows = deviations(self.table.take(kept), moments.mean, weights[kept])
+        return rows, float(1 - weights[kept].sum())
+
     def lowest(self, direction: Array, negligible: float = 0.0, count: int = 1) -> Array:
         def best(rows: Chunk) -> Array:
             return as_dense(rows[largest(-(rows @ direction), count)])

@@ -9,13 +9,17 @@ from scipy import optimize, special
 from threadpoolctl import threadpool_limits
 
 import pymc_mee as mee
-from pymc_mee._reweighting import table
+from pymc_mee._reweighting import table, term
 
 
 def correlated(n_draws, n_columns, seed=0):
     rng = np.random.default_rng(seed)
     common = rng.normal(size=(n_draws, 3)) @ rng.normal(size=(3, n_columns))
     return common / 3**0.5 + rng.gamma(4, 0.5, (n_draws, n_columns))
+
+
+def independent(n_draws, n_columns):
+    return np.random.default_rng(0).gamma(4, 0.5, (n_draws, n_columns))
 
 
 def smooth(n_draws, n_columns):
@@ -83,7 +87,7 @@ def test_many_redundant_inequalities_match_the_primal():
     assert np.all(result.fitted <= y + 1e-9)
 
 
-@pytest.mark.parametrize("make", [correlated, smooth])
+@pytest.mark.parametrize("make", [correlated, independent, smooth])
 @pytest.mark.parametrize("shape", [(500, 8), (20_000, 60), (3000, 400), (50, 3000)])
 @pytest.mark.parametrize("kind", ["normal", "interval", "laplace"])
 def test_recovers_a_known_tilt(make, shape, kind):
@@ -107,6 +111,15 @@ def test_a_large_table_without_noise(noise):
     rows = correlated(20_000, 60)
     weights = special.softmax(-rows @ np.linspace(0.01, 0.1, 60))
     result = mee.reweight(rows, weights @ rows, noise=noise)
+    np.testing.assert_allclose(result.weights, weights, rtol=1e-6)
+
+
+def test_a_steep_tilt_of_independent_columns_needs_no_exact_hessian(monkeypatch):
+    rows = independent(6000, 400)
+    multipliers = 1.7 * known_tilt(rows)[0]
+    weights = special.softmax(-rows @ multipliers)
+    monkeypatch.setattr(term.DrawTerm, "root", lambda *_: pytest.fail("squared the table"))
+    result = mee.reweight(rows, weights @ rows - 0.05**2 * multipliers, sigma=0.05)
     np.testing.assert_allclose(result.weights, weights, rtol=1e-6)
 
 
