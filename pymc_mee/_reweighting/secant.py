@@ -3,7 +3,8 @@
 This is L-BFGS by the two-loop recursion (Nocedal and Wright, Numerical Optimization). Its first
 matrix is a diagonal plus the leading factors of a sample of rows, from a randomised range finder.
 A factor is kept if it stands above the Marchenko-Pastur edge, (1 + √(columns / rows))². Where
-none does, the heaviest rows account for most of what is off the diagonal, and serve as the factors.
+none does, the first matrix is diagonal. As the weights grow uneven, the heaviest rows come to make
+most of the rest, so on a wide table in memory they serve as the factors from then on.
 """
 
 from functools import partial
@@ -20,7 +21,8 @@ from pymc_mee._utils.typing import Array
 
 _SKETCH_ROWS = 2000
 _SKETCH_RANK = 40
-_HEAVIEST = 128  # rows; more cost as much to factor as they save in passes
+_HEAVY_ROWS = 128  # more cost as much to factor as they save in passes
+_WIDE = 256  # columns, below which the heaviest rows save too few passes to be worth finding
 _PART_ENTRIES = 2**18  # of the sample, whose products are then worth a thread
 _MOST_PARTS = 8  # each returns a product as large as the probes
 _STALE = 0.03  # the squared distance, in the Hessian's own norm, after which it is taken again
@@ -41,7 +43,7 @@ class SecantSteps:
         self._pairs: list[tuple[Array, Array]] = []
         self._errors: list[float] = []
         self._base: Curvature | None = None
-        self._variance: Array | None = None  # of the columns, once a sketch finds them independent
+        self._variance: Array | None = None  # kept from the sketch that found no factors
         self._last: DualPoint | None = None
         self._travelled, self._overshoots = 0.0, 0
         self._proposed = np.zeros(0)
@@ -74,16 +76,18 @@ class SecantSteps:
         table, unit = self._term.table, point.dual.unit
         noise = point.noise.detail.variance / point.dual.balances.weights + (_LEAST_SD * unit) ** 2
         if self._variance is not None:
-            rows, others = self._term.heaviest(point.terms[0], _HEAVIEST)
-            factors, own = rows.T, max(others, _LEAST_OWN) * self._variance
+            rows, other_weight = self._term.heaviest(point.terms[0], _HEAVY_ROWS)
+            factors, own = rows.T, max(other_weight, _LEAST_OWN) * self._variance
         elif table.levels:  # a sample would miss the rare ones
             factors, own = np.zeros((len(unit), 0)), self._term.variance(point.terms[0])
         else:
             factors, own = self._sketched(point, noise)
         if not factors.size:
-            if table.levels or table.streamed or len(unit) < 2 * _HEAVIEST:
-                self._travelled = -np.inf  # here the steps teach more than rows that must be read
-            self._variance, factors = own, np.zeros((len(unit), 1))
+            factors = np.zeros((len(unit), 1))
+            if table.levels or table.streamed or len(unit) < _WIDE:
+                self._travelled = -np.inf  # never renew: the steps teach more than another sketch
+            else:
+                self._variance = own
         diagonal = noise + own
         return Curvature.of(factors, np.ones(factors.shape[1]), diagonal, diagonal < 0, unit)
 
