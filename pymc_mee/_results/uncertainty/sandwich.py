@@ -311,11 +311,8 @@ class Sandwich:
         """Return a `Spread` as four rows, with variances in place of its roots."""
         count, size = slopes.shape
         found = np.empty((4, count))
-        if (
-            count > size
-            and count * self.n_causes > _EXACT_DOF_NUMBERS
-            and (root := self.compressed)
-        ):
+        is_many = np.count_nonzero(abs(slopes).sum(axis=1)) > size  # a scale has no slope in θ
+        if is_many and count * self.n_causes > _EXACT_DOF_NUMBERS and (root := self.compressed):
             for chunk in chunks(count, size):
                 whole, prior = (np.sum((slopes[chunk] @ x.T) ** 2, axis=1) for x in root[:2])
                 found[[0, 1, 3], chunk] = np.maximum(whole - prior, 0), prior, whole

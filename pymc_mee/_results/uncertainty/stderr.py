@@ -261,10 +261,12 @@ class Uncertainty:
         size, theta = len(reach), self.estimate.theta
         count = int(np.clip(_DRAWN_NUMBERS // (size + len(theta)), _FEWEST_DRAWS, _DRAWS))
         values, slopes = part.at(theta)[:size], part.slopes(theta)[:size]
+        is_scale = part.layout.shapes.keys() <= self.estimation.scales.keys()
 
         def changes(widening: float) -> tuple[Array, Array]:
             rng, scales = np.random.default_rng(0), self.scales  # equal fits get equal intervals
-            drawn = self.draws.folded(count, rng, widening)
+            drawn = np.broadcast_to(self.draws.center, (count, len(theta)))
+            drawn = drawn if is_scale else self.draws.folded(count, rng, widening)
             tangent = slopes @ (drawn - self.draws.center).T
             if scales is None:
                 found = part.function(drawn)
