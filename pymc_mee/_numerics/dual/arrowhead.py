@@ -24,10 +24,13 @@ class Arrowhead:
     """The factors, given which columns are shared and the group of each other one."""
 
     def __init__(self, root: Matrix, shared: Array, labels: Array) -> None:
-        self._shared, self._own = np.flatnonzero(shared), np.flatnonzero(~shared)
-        own, hub = root[:, self._own], best_storage(root[:, self._shared])
-        self._whitener, self.log_det = _block_whitener(own.T @ own, labels)
-        self._links = self._whitener @ dense(own.T @ hub)
+        self._shared, others = np.flatnonzero(shared), np.flatnonzero(~shared)
+        own, hub = root[:, others], best_storage(root[:, self._shared])
+        whitener, self.log_det = _block_whitener(own.T @ own, labels)
+        self._links = whitener @ dense(own.T @ hub)
+        # With empty columns for the shared ones, so that a solve need not gather the others.
+        entries = whitener.data, others[whitener.indices], whitener.indptr
+        self._whitener = sparse.csr_array(entries, shape=(len(others), len(shared)))
         schur = dense(hub.T @ hub) - self._links.T @ self._links
         np.fill_diagonal(schur, 1 + np.maximum(np.diag(schur), 0))
         self._schur_root = covariance_root(schur) if len(schur) else schur
@@ -52,17 +55,18 @@ class Arrowhead:
         return Arrowhead(root, shared, labels)
 
     def solve(self, rhs: Array) -> Array:
-        whitened, solution = self._whitener @ rhs[self._own], np.empty(rhs.shape)
+        whitened = self._whitener @ rhs
         left = rhs[self._shared] - self._links.T @ whitened
         shared = linalg.cho_solve((self._schur_root, True), left, check_finite=False)
+        whitened -= self._links @ shared
+        solution = self._whitener.T @ whitened
         solution[self._shared] = shared
-        solution[self._own] = self._whitener.T @ (whitened - self._links @ shared)
         return solution
 
     def inverse_form(self, rows: Matrix) -> Array:
         """Return the diagonal of rows · (I + AᵀA)⁻¹ · rowsᵀ."""
         rows = sparse.csr_array(rows)
-        whitened, hub = rows[:, self._own] @ self._whitener.T, rows[:, self._shared]
+        whitened, hub = rows @ self._whitener.T, rows[:, self._shared]
         form = whitened.power(2).sum(axis=1)
         for some in chunks(len(form), len(self._shared)):
             left = dense(hub[some]) - whitened[some] @ self._links

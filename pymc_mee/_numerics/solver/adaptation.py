@@ -121,8 +121,12 @@ class Adaptation:
 
     def _lifted(self, dual: Dual, move: Move) -> Move:
         """Carry a move over to a dual whose bases may have grown."""
-        # In a stack, that shifts the coordinates of the later factors.
-        known = move.etas[: self.linear is not None] if self._stacked else move.etas
+        if not self._stacked:
+            return dual.lift(move.multipliers, move.etas)
+        known, factors = move.etas[: self.linear is not None], move.etas[self.linear is not None :]
+        # A basis that has grown shifts the coordinates of the later factors.
+        if sum(map(len, factors)) == dual.terms[-1].design.shape[1]:
+            known.append(np.concatenate(factors))
         return dual.lift(move.multipliers, known)
 
     def on_factor(self, index: int, multipliers: Array) -> Array:
