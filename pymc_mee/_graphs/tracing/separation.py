@@ -43,8 +43,13 @@ class _Separator:
         return places, np.arange(len(places)) + (self.first[ids] - counts.cumsum() + counts)[places]
 
     def keep_whole(self, instruction: Any, results: Array) -> bool:
-        """Label results that need no separating, as all their operands lie in one term."""
+        """Label results that need no separating, as all their operands lie in one term.
+
+        An added constant is left out, so that a term may be proportional to its amplitude.
+        """
         operands = instruction.operands if type(instruction) is Map else [instruction.ids]
+        if not all(map(holds_ids, operands)) and instruction.function in (np.add, np.subtract):
+            return False
         labels = np.concatenate([self.labels[ids] for ids in operands if holds_ids(ids)])
         whole = labels[0] != UNCOUPLED and bool((labels == labels[0]).all())
         if whole:

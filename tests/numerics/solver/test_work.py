@@ -36,6 +36,7 @@ def wave(curve):
     ("curve", "proportional"),
     [
         (lambda a, k: a * pt.cos(k * X) / (1 + k * X / 50), True),
+        (lambda a, k: 0.2 - (a * pt.cos(k * X) - X / 100), True),
         (lambda a, k: (a + 1) * pt.cos(k * X), False),
         (lambda a, k: a * pt.cos(k * X) + pt.maximum(k - 5.999, 0), False),
     ],
