@@ -77,12 +77,14 @@ class DataCopier:
 
 def _copy_of(array: np.ndarray, key: Any) -> np.ndarray:
     """Return the copy made last under this key if it still has the array's bits, else a new one."""
+    pieces = list(chunks(len(array), array.size // len(array)))
     if array.dtype.kind in "biuf" and array.itemsize <= 8 and (old := _copies.get(key)) is not None:
         now, then = (np.asarray(x).view(f"u{array.itemsize}") for x in (array, old))
-        pieces = list(chunks(len(old), old[0].size))
         if all(on_threads(lambda rows: np.array_equal(now[rows], then[rows]), pieces)):
             return old
-    _copies[key] = new = np.array(array, order="C")
+    new = np.empty(array.shape, array.dtype)
+    on_threads(lambda rows: np.copyto(new[rows], array[rows]), pieces)
+    _copies[key] = new
     return new
 
 
