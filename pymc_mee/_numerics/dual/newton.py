@@ -79,14 +79,18 @@ def minimize(
     start: DualPoint,
     most_steps: int,
     tick: Callable[[], None] = lambda: None,
+    close: float = 0.0,
 ) -> Descent:
-    """Descend from `start`, calling `tick` before each step."""
+    """Descend from `start`, calling `tick` before each step.
+
+    A step whose decrement is below `close` ends the descent, however many digits are left.
+    """
     balances, point, steps = start.dual.balances, start, 0
     is_final = not balances.has_likelihoods
     if not is_final and start.dual.has_operator and not start.noise.eta.any():
         point = _with_straight_losses(start)
     while True:
-        descent = _descend(point, start, most_steps - steps, tick, is_final)
+        descent = _descend(point, start, most_steps - steps, tick, is_final, close)
         point, steps = descent.point, steps + descent.iterations
         if is_final or descent.status is not Status.CONVERGED:
             return descent._replace(iterations=steps)
@@ -127,7 +131,12 @@ def _forcing(point: DualPoint, balanced: float) -> float:
 
 
 def _descend(
-    point: DualPoint, start: DualPoint, most_steps: int, tick: Callable[[], None], is_final: bool
+    point: DualPoint,
+    start: DualPoint,
+    most_steps: int,
+    tick: Callable[[], None],
+    is_final: bool,
+    close: float,
 ) -> Descent:
     """Descend under fixed noise: to the end if it `is_final`, and otherwise most of the way."""
     previous, stalls, balanced = np.inf, 0, _balanced(point)
@@ -158,7 +167,7 @@ def _descend(
             previous = step.decrement
             wary = step.decrement > _FAR and (wary or trial.length < _CUT_SHORT)
             held = enough and abs(trial.slope) < share and point.imbalance.max() < enough
-            if held or (settling and point.imbalance.max() < balanced):
+            if held or step.decrement < close or (settling and point.imbalance.max() < balanced):
                 status = Status.CONVERGED
             elif (not brisk or trial.slope < -_STILL_FALLING) and (
                 blocking := _separating(point, step.move, point.position)

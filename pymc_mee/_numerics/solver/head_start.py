@@ -113,7 +113,8 @@ def _corrected(rows: Rows, sample: _Sample, tick: Callable[[], None]) -> DualPoi
     if not sample.is_small:
         return None
     dual, design = sample.dual(rows), sample.whole.design
-    status, point, *_ = minimize(dual.at(dual.origin()), _MOST_STEPS, tick)
+    scatter = _THINNING * sample.whole.law.size  # the decrement by which a sample errs anyway
+    status, point, *_ = minimize(dual.at(dual.origin()), _MOST_STEPS, tick, scatter)
     allowed = _WORSE * sample.of(rows).balanced(point.shift).loss
     last = moved = np.inf  # the χ² by which the last two corrections moved the curve
     while status is Status.CONVERGED:
@@ -138,7 +139,7 @@ def _corrected(rows: Rows, sample: _Sample, tick: Callable[[], None]) -> DualPoi
         if (point := dual.moved(start.position, step, 1.0)).value == np.inf:
             return None
         if at_ends.size:
-            status, point, *_ = minimize(point, _MOST_STEPS, tick)
+            status, point, *_ = minimize(point, _MOST_STEPS, tick, _CLOSE)
         precision = dual.balances.weights / point.noise.detail.variance
         last, moved = moved, (point.shift - start.shift) ** 2 @ precision
     return None
