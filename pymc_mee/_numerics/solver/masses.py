@@ -26,6 +26,7 @@ _SETTLED = 1e-2  # a decrement and a KL divergence from which Newton's method ne
 _KEPT = 0.1  # of the last masses, in the curvature: a node that has lost its mass may regain it
 _ASTRAY = 1e4  # a decrement, over the dual's least value, at which the steps have lost their way
 _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may hold them all
+_MOST_SPREAD = 0.9  # and the largest share of all nodes
 _COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `best_masses`, and steps at each
 _ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
 _FINE = 1e-12  # the error that the masses may put in the decrement of the step for λ
@@ -51,8 +52,10 @@ def settle(
     """
     if point.value > 0:  # worse than λ = 0, as when it was found on far too few nodes
         point = retreat(point.dual.at(point.dual.origin()), point)
-    each = point.terms[-1].detail.moments
-    masses = [tempered(each[at].detail.log_probability, _FEWEST_NODES) for at in packed]
+    # A λ that is far from balance says less of where the mass belongs than the nodes' density does.
+    share = _MOST_SPREAD * min(point.imbalance.max(), 1) * point.noise.eta.any()
+    logs = [point.terms[-1].detail.moments[at].detail.log_probability for at in packed]
+    masses = [tempered(own, max(_FEWEST_NODES, share * len(own))) for own in logs]
     decrement, first, lowest = np.inf, point, point
     for steps in range(1, _MOST_STEPS + 1):
         tick()

@@ -1,5 +1,7 @@
 """Groups that share a parameter, against the same problem solved with dense matrices."""
 
+from dataclasses import replace
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -8,7 +10,8 @@ from scipy.special import softmax
 
 import pymc_mee as mee
 from pymc_mee._graphs.tracing import evaluator
-from pymc_mee._numerics.solver import adaptation, assessment
+from pymc_mee._numerics.solver import adaptation, assessment, solve
+from pymc_mee._numerics.solver.omission import Omission
 from pymc_mee._results.response import mean_response
 
 
@@ -70,6 +73,21 @@ def test_a_shared_rate_takes_no_more_steps_or_room_a_node_for_more_groups():
     assert many.iterations <= min(few.iterations + 8, 25)
     sizes = [each.ensemble.factors[0].integrator.nodes.features[0].size for each in (few, many)]
     assert sizes[1] <= sizes[0] + 4 < 50
+
+
+@pytest.mark.parametrize("shared", ["level", "rate"])
+def test_a_fold_starts_near_the_answer_of_a_cold_start(shared, monkeypatch):
+    full = solution_of(panel(120, shared))
+    rows, weights = np.arange(0, len(full.multipliers), 10), full.problem.weights.copy()
+    weights[rows] = 0
+    cold = solve(replace(full.problem, weights=weights), seed=0)
+    starts, approach = [], adaptation.Adaptation._approach
+    monkeypatch.setattr(
+        adaptation.Adaptation, "_approach", lambda x: starts.append(x.point.value) or approach(x)
+    )
+    fold = Omission(full, None, 0, np.inf).without(rows)
+    assert np.all(np.abs(fold.mean - cold.mean) <= fold.mean_error + cold.mean_error)
+    assert -starts[0] > cold.objective / 2  # a cold start is at 0
 
 
 def test_two_shared_rates_are_settled_together(monkeypatch):
