@@ -309,10 +309,17 @@ class Sandwich:
 
     def variances(self, slopes: Matrix) -> Array:
         """Return a `Spread` as four rows, with variances in place of its roots."""
+        found = np.zeros((4, slopes.shape[0]))
+        found[2] = _MOST_DOF
+        rows = np.flatnonzero(abs(slopes).sum(axis=1))  # a function of the scales alone has none
+        found[:, rows] = self._variances(slopes[rows])
+        return found
+
+    def _variances(self, slopes: Matrix) -> Array:
         count, size = slopes.shape
         found = np.empty((4, count))
-        is_many = np.count_nonzero(abs(slopes).sum(axis=1)) > size  # a scale has no slope in θ
-        if is_many and count * self.n_causes > _EXACT_DOF_NUMBERS and (root := self.compressed):
+        is_many = count > size and count * self.n_causes > _EXACT_DOF_NUMBERS
+        if is_many and (root := self.compressed):
             for chunk in chunks(count, size):
                 whole, prior = (np.sum((slopes[chunk] @ x.T) ** 2, axis=1) for x in root[:2])
                 found[[0, 1, 3], chunk] = np.maximum(whole - prior, 0), prior, whole
