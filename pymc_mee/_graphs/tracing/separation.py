@@ -48,7 +48,8 @@ class _Separator:
         An added constant is left out, so that a term may be proportional to its amplitude.
         """
         operands = instruction.operands if type(instruction) is Map else [instruction.ids]
-        if not all(map(holds_ids, operands)) and instruction.function in (np.add, np.subtract):
+        is_sum = type(instruction) is Map and instruction.function in (np.add, np.subtract)
+        if is_sum and not all(map(holds_ids, operands)):
             return False
         labels = np.concatenate([self.labels[ids] for ids in operands if holds_ids(ids)])
         whole = labels[0] != UNCOUPLED and bool((labels == labels[0]).all())
@@ -57,6 +58,12 @@ class _Separator:
         return whole
 
     def separate(self, instruction: Any, start: int, rows: Array) -> None:
+        if self._multiplies_one_term(instruction):  # so that a dense matrix is not taken apart
+            ids = self.first[instruction.ids]
+            new = self._record(Dot(instruction.matrix, ids), len(instruction.matrix))
+            self.labels[new] = self.labels[ids[0]]
+            self.first[start + rows], self.count[start + rows] = new[rows], 1
+            return
         results, ids, weights = instruction.edges(rows, self.count)
         if not len(ids):
             return
@@ -72,12 +79,23 @@ class _Separator:
             share = Map(np.positive, [ids[leading]])
         else:
             share = Map(np.multiply, [ids[leading], weights[leading]])
-        new = self.tape.record(share, len(keys))
-        if self.tape.size > len(self.labels):
-            self.labels = np.resize(self.labels, 2 * self.tape.size)
+        new = self._record(share, len(keys))
         results, self.labels[new] = np.divmod(keys, self.n_terms)
         results, leading, counts = np.unique(results, return_index=True, return_counts=True)
         self.first[start + results], self.count[start + results] = new[leading], counts
+
+    def _multiplies_one_term(self, instruction: Any) -> bool:
+        """Whether a dense product's operands have one share each, all of the same term."""
+        if type(instruction) is not Dot or not isinstance(instruction.matrix, np.ndarray):
+            return False
+        ids = instruction.ids
+        return bool((self.count[ids] == 1).all() and not np.ptp(self.labels[self.first[ids]]))
+
+    def _record(self, share: Map | Dot, size: int) -> Array:
+        new = self.tape.record(share, size)
+        if self.tape.size > len(self.labels):
+            self.labels = np.resize(self.labels, 2 * self.tape.size)
+        return new
 
 
 def separate(tape: Tape, outputs: Array, needed: Needed, labels: Array) -> Shares:

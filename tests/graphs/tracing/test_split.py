@@ -11,6 +11,7 @@ from scipy import sparse
 
 from pymc_mee._graphs.tracing import design, evaluate, split_curve, trace
 from pymc_mee._graphs.tracing.coupling import Coupling
+from pymc_mee._graphs.tracing.tape import Dot
 from pymc_mee._numerics.laws import Normal, join_priors, uniform_prior
 from pymc_mee._numerics.laws.prior import Prior, law_prior
 from pymc_mee._utils import matrices
@@ -234,3 +235,11 @@ def test_random_curves_split_without_falling_back(seed, monkeypatch):
     jacobian = sparse.csr_array(traced.jacobian(point)).toarray()
     np.testing.assert_allclose(jacobian, slopes, rtol=1e-6, atol=1e-6)
     assert traced.is_affine == (not curve.factors)
+
+
+@pytest.mark.parametrize("background", [lambda v: 0.5, lambda v: 0.5 - v[2] * X[:, 0]])
+def test_a_dense_product_stays_dense_and_proportional_after_a_background(background, monkeypatch):
+    blur = np.random.default_rng(0).random((40, 6))
+    monkeypatch.setattr(Dot, "edges", lambda *_: pytest.fail("taken apart"))
+    [factor] = split(lambda v: pt.dot(blur, v[0] * pt.exp(-v[1] * T) + background(v)), 3).factors
+    assert factor.proportional
