@@ -83,7 +83,7 @@ def minimize(
 ) -> Descent:
     """Descend from `start`, calling `tick` before each step.
 
-    A step whose decrement is below `close` ends the descent, however many digits are left.
+    After a step with a decrement below `close` it counts as converged, though not yet balanced.
     """
     balances, point, steps = start.dual.balances, start, 0
     is_final = not balances.has_likelihoods

@@ -124,7 +124,7 @@ class Adaptation:
         if not self._stacked:
             return dual.lift(move.multipliers, move.etas)
         known, factors = move.etas[: self.linear is not None], move.etas[self.linear is not None :]
-        # A basis that has grown shifts the coordinates of the later factors.
+        # The factors keep their tilts unless a basis has grown, which shifts the later coordinates.
         if sum(map(len, factors)) == dual.terms[-1].design.shape[1]:
             known.append(np.concatenate(factors))
         return dual.lift(move.multipliers, known)
@@ -194,7 +194,10 @@ class Adaptation:
 
     def _approach(self) -> None:
         """Alternate `settle` and better nodes, which spares the last digits of λ on rough ones."""
-        settled, worst = self._settled(self.point), np.inf
+        settled, worst = (
+            self._settled(self.point, is_guess=bool(self.point.noise.eta.any())),
+            np.inf,
+        )
         while settled is not None:
             self.point = settled
             if worst < _CLOSE:
@@ -207,11 +210,11 @@ class Adaptation:
             self.point, _ = self._resume(before, settled.dual.origin(), converged=False)
             settled, worst = self.point if self._settling else None, assessment.worst
 
-    def _settled(self, point: DualPoint) -> DualPoint | None:
+    def _settled(self, point: DualPoint, is_guess: bool = False) -> DualPoint | None:
         """Return a point next to the minimum, if groups share a factor and `settle` serves them."""
         if not self._settling or point.value == np.inf:
             return None
-        found, steps = settle(point, self._settling, self.monitor.tick)
+        found, steps = settle(point, self._settling, self.monitor.tick, is_guess)
         self.iterations += steps
         if found is None:
             self._settling = []

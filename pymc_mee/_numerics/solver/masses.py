@@ -26,7 +26,7 @@ _SETTLED = 1e-2  # a decrement and a KL divergence from which Newton's method ne
 _KEPT = 0.1  # of the last masses, in the curvature: a node that has lost its mass may regain it
 _ASTRAY = 1e4  # a decrement, over the dual's least value, at which the steps have lost their way
 _FEWEST_NODES = 4  # among which the first masses are spread, since a spike may hold them all
-_MOST_SPREAD = 0.9  # and the largest share of all nodes
+_MOST_SPREAD = 0.9  # the largest share of the nodes among which a guess's masses are spread
 _COOLING, _MOST_INNER_STEPS = 8.0, 50  # of the temperature of `best_masses`, and steps at each
 _ROUGH, _UNMEASURED = 0.1, 1e-6  # decrements at which it is lowered, and a full step is trusted
 _FINE = 1e-12  # the error that the masses may put in the decrement of the step for λ
@@ -43,17 +43,18 @@ def can_settle(integrator: Integrator) -> bool:
 
 
 def settle(
-    point: DualPoint, packed: Sequence[int], tick: Callable[[], None]
+    point: DualPoint, packed: Sequence[int], tick: Callable[[], None], is_guess: bool
 ) -> tuple[DualPoint | None, int]:
     """Return a point next to the minimum, or else the lowest one reached, and the steps taken.
 
     Steps go astray on too few nodes, and can resume on more. None leaves it to Newton's method.
-    `packed` says which terms of the point's stack have their masses set apart.
+    `packed` says which terms of the point's stack have their masses set apart. The point
+    `is_guess` if it comes from the solution of another problem, whose nodes these are.
     """
     if point.value > 0:  # worse than λ = 0, as when it was found on far too few nodes
         point = retreat(point.dual.at(point.dual.origin()), point)
-    # A λ that is far from balance says less of where the mass belongs than the nodes' density does.
-    share = _MOST_SPREAD * min(point.imbalance.max(), 1) * point.noise.eta.any()
+    # A poor guess says less of where the mass belongs than the crowding of the nodes does.
+    share = _MOST_SPREAD * min(point.imbalance.max(), 1) if is_guess else 0
     logs = [point.terms[-1].detail.moments[at].detail.log_probability for at in packed]
     masses = [tempered(own, max(_FEWEST_NODES, share * len(own))) for own in logs]
     decrement, first, lowest = np.inf, point, point
