@@ -123,7 +123,8 @@ class Adaptation:
         """Carry a move over to a dual whose bases may have grown."""
         if not self._stacked:
             return dual.lift(move.multipliers, move.etas)
-        known, factors = move.etas[: self.linear is not None], move.etas[self.linear is not None :]
+        n_linear = len(dual.terms) - 1  # the stack comes last
+        known, factors = move.etas[:n_linear], move.etas[n_linear:]
         # The factors keep their tilts unless a basis has grown, which shifts the later coordinates.
         if sum(map(len, factors)) == dual.terms[-1].design.shape[1]:
             known.append(np.concatenate(factors))
@@ -194,10 +195,8 @@ class Adaptation:
 
     def _approach(self) -> None:
         """Alternate `settle` and better nodes, which spares the last digits of λ on rough ones."""
-        settled, worst = (
-            self._settled(self.point, is_guess=bool(self.point.noise.eta.any())),
-            np.inf,
-        )
+        is_guess = bool(self.point.noise.eta.any())
+        settled, worst = self._settled(self.point, is_guess), np.inf
         while settled is not None:
             self.point = settled
             if worst < _CLOSE:
